@@ -1,0 +1,28 @@
+"""Hand-written TIR schedules for Apache TVM that apply at once, tune and reload."""
+
+from schedlib import environment as _environment  # noqa: F401 - It must run before TVM loads.
+from schedlib.calls import apply_schedule, compile, load_tuning, prepare, space
+from schedlib.errors import DoesNotFit, SchedlibError, SchedlibWarning
+from schedlib.report import Report, explain
+from schedlib.rules.registry import register_schedule
+from schedlib.schedules.knobs import Knobs
+from schedlib.target import resolve_target
+from schedlib.tune_call import tune
+
+__version__ = "0.1.0"
+__all__ = [
+    "DoesNotFit",
+    "Knobs",
+    "Report",
+    "SchedlibError",
+    "SchedlibWarning",
+    "apply_schedule",
+    "compile",
+    "explain",
+    "load_tuning",
+    "prepare",
+    "register_schedule",
+    "resolve_target",
+    "space",
+    "tune",
+]

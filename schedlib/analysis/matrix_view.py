@@ -1,0 +1,147 @@
+"""Any reduction seen as a batch of matrix products: rows by columns, over a depth."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from tvm import tirx
+
+from schedlib.analysis.ir import find, static
+from schedlib.analysis.stages import Access, Axis, Stage, volume
+
+# A row axis this long fills any register tile, so a longer one is no better.
+_ENOUGH_ROWS = 6
+
+
+@dataclass(frozen=True)
+class MatrixView:
+    """Roles for a stage's axes and operands. A matrix-vector product lacks `row` or `column`.
+
+    In C[b, i, j] += A[b, i, k] * B[b, k, j], `i` is the row, `j` the column and `b` the batch;
+    A is a strip and B a panel. In a convolution the row is the image's width, the column is the
+    output channel, and the image's height gives `outer_rows`.
+    """
+
+    stage: Stage
+    row: Axis | None
+    column: Axis | None
+
+    @classmethod
+    def of(cls, stage: Stage) -> "MatrixView":
+        """The view whose columns are neighbours in the output."""
+        if not stage.spatial:
+            return cls(stage, None, None)
+        column = innermost_axis(stage.writes[0])
+        return cls(stage, _row_for(stage, column), column)
+
+    def transposed(self) -> "MatrixView":
+        """The view whose columns are this one's rows."""
+        row = self.column if self.row is None else _row_for(self.stage, self.row)
+        return MatrixView(self.stage, row, self.row)
+
+    @cached_property
+    def operands(self) -> list[Access]:
+        summed = set(self.stage.reduced)
+        return [read for read in self.stage.reads if read.axes & summed or not summed]
+
+    @cached_property
+    def panels(self) -> list[Access]:
+        """Operands that every row shares."""
+        return [o for o in self.operands if self.column in o.axes and self.row not in o.axes]
+
+    @cached_property
+    def strips(self) -> list[Access]:
+        """Operands that every column shares."""
+        return [o for o in self.operands if self.row in o.axes and not self.has_columns(o)]
+
+    @cached_property
+    def outer_rows(self) -> list[Axis]:
+        """Further output axes along which the panels are reused."""
+        return [a for a in self._other_axes if not any(a in p.axes for p in self.panels)]
+
+    @cached_property
+    def batch(self) -> list[Axis]:
+        return [axis for axis in self._other_axes if axis not in self.outer_rows]
+
+    @cached_property
+    def blocked_row(self) -> Axis | None:
+        """The row axis that is shared out among tasks: the one with the most tiles."""
+        longest = max(self.outer_rows, key=lambda axis: axis.size, default=None)
+        if longest and (self.row is None or longest.size * _ENOUGH_ROWS >= self.row.size):
+            return longest
+        return self.row
+
+    @cached_property
+    def blocked_depth(self) -> Axis | None:
+        return max(self.stage.reduced, key=lambda axis: axis.size, default=None)
+
+    @cached_property
+    def depth_run(self) -> list[Axis]:
+        """The last summed axes that every operand stores as one, or else just the last."""
+        summed = self.stage.reduced
+        for start in range(len(summed)):
+            run = summed[start:]
+            if all(a.is_static for a in run) and all(o.spans(run) for o in self.operands):
+                return run
+        return summed[-1:]
+
+    @cached_property
+    def group(self) -> int | None:
+        """In a grouped convolution, how many columns in a row read the same input."""
+        sizes = [size for o in self.operands if (size := self._group_of(o))]
+        return math.gcd(*sizes) if sizes else None
+
+    def has_columns(self, operand: Access) -> bool:
+        """Whether an operand differs between the columns of one tile."""
+        return self.column in operand.axes and not self._group_of(operand)
+
+    def can_pack(self, operand: Access, axis: Axis | None) -> bool:
+        """Whether an operand can be copied into panels along an axis."""
+        uses = sum(read.buffer.same_as(operand.buffer) for read in self.stage.reads)
+        return axis is not None and uses == 1 and operand.plain_dimension(axis) is not None
+
+    @property
+    def is_turned(self) -> bool:
+        """Whether columns are not neighbours in the output, so that writing a tile transposes it."""
+        return self.column is not None and self.column is not innermost_axis(self.stage.writes[0])
+
+    @property
+    def rows(self) -> int:
+        return self.row.size if self.row else 1
+
+    @property
+    def columns(self) -> int:
+        return self.column.size if self.column else 1
+
+    @property
+    def depth(self) -> int:
+        return volume(self.stage.reduced)
+
+    @property
+    def _other_axes(self) -> list[Axis]:
+        return [axis for axis in self.stage.spatial if axis not in (self.row, self.column)]
+
+    def _group_of(self, operand: Access) -> int | None:
+        if self.column is None or len(operand.dimensions(self.column)) != 1:
+            return None
+        if operand.stride(self.column) is not None or find(operand.indices, tirx.FloorMod):
+            return None
+        quotients = find(operand.indices, tirx.FloorDiv)
+        return next((static(q.b) for q in quotients if q.a.same_as(self.column.var)), None)
+
+
+def innermost_axis(access: Access) -> Axis:
+    """The axis along which a plain access moves through neighbouring elements."""
+    return max(access.axes, key=lambda axis: access.dimensions(axis))
+
+
+def _row_for(stage: Stage, column: Axis) -> Axis | None:
+    """The axis that reuses the most loaded vectors. Failing that, any gives independent sums."""
+    output = stage.writes[0]
+    vectors = [read for read in stage.reads if column in read.axes]
+
+    def merit(axis: Axis) -> tuple[int, int, list[int]]:
+        reused = sum(axis not in vector.axes for vector in vectors)
+        return reused, min(axis.size, _ENOUGH_ROWS), output.dimensions(axis)
+
+    return max((axis for axis in stage.spatial if axis is not column), key=merit, default=None)

@@ -1,0 +1,105 @@
+"""What kind of reduction a stage is: a contraction, a convolution, or something else."""
+
+from tvm import ir, tirx
+
+from schedlib.analysis.ir import find, statements, substitute, variables
+from schedlib.analysis.stages import Access, Stage
+
+Combiner = type[tirx.Add] | type[tirx.Max] | type[tirx.Min]
+
+
+def updates(body: tirx.Stmt) -> list[tirx.BufferStore]:
+    """The stores of a block's body, with the bindings of a several-output reducer written out."""
+    bound: dict[ir.Var, ir.Expr] = {}
+    stores = []
+    for stmt in statements(body):
+        if isinstance(stmt, tirx.Bind):
+            bound[stmt.var] = substitute(stmt.value, bound)
+        else:
+            stores.append(substitute(stmt, bound))
+    return stores
+
+
+def split_updates(body: tirx.Stmt) -> list[tuple[Combiner, ir.Expr]] | None:
+    """(combiner, term) for each store, if each is `out = combiner(out, term)` and stands alone."""
+    stores = updates(body)
+    accumulators = {store.buffer for store in stores}
+    parts = []
+    for store in stores:
+        value = store.value
+        if not isinstance(value, tirx.Add | tirx.Max | tirx.Min):
+            return None
+        own, term = (value.b, value.a) if _loads(value.b, store.buffer) else (value.a, value.b)
+        if not _loads(own, store.buffer) or variables(term) & accumulators:
+            return None
+        parts.append((type(value), term))
+    return parts
+
+
+def is_arg_reduction(body: tirx.Stmt) -> bool:
+    """Whether a body is argmax or argmin with its ties broken by index, so that order is free."""
+    stores = updates(body)
+    if len(stores) != 2 or not all(isinstance(store.value, tirx.Select) for store in stores):
+        return False
+    index, best = stores
+    return (
+        _loads(index.value.true_value, index.buffer)
+        and _loads(best.value.true_value, best.buffer)
+        and isinstance(best.value.false_value, ir.TensorLoad)
+        and not find(index.value.false_value, ir.TensorLoad)
+        and isinstance(index.value.condition, tirx.Or)
+        and index.buffer in variables(index.value.condition)
+    )
+
+
+def can_spread_over_lanes(stage: Stage) -> bool:
+    """Whether a reduction may keep one partial result in each vector lane."""
+    if stage.conditioned_axes & set(stage.reduced):
+        return False
+    if split_updates(stage.block.body) is not None:
+        return True
+    return len(stage.reduced) == 1 and is_arg_reduction(stage.block.body)
+
+
+def is_contraction(stage: Stage) -> bool:
+    """Whether a stage sums products of two or more operands, and reuses at least one of them."""
+    parts = split_updates(stage.block.body) if stage.is_reduction else None
+    if not parts or not all(combiner is tirx.Add and find(t, tirx.Mul) for combiner, t in parts):
+        return False
+    summed = set(stage.reduced)
+    operands = [read for read in stage.reads if read.axes & summed or not summed]
+    reused = any(set(stage.spatial) - operand.axes for operand in operands)
+    # A batch of dot products is still a matmul if it has the unit rows and columns of one.
+    has_unit_axis = any(axis.size == 1 for axis in stage.axes) or not stage.spatial
+    return len(operands) >= 2 and (reused or has_unit_axis)
+
+
+def slides(stage: Stage, access: Access) -> bool:
+    """Whether an operand is read through a window: one index has an output and a summed axis."""
+    summed = {d for axis in stage.reduced for d in access.dimensions(axis)}
+    return any(summed & set(access.dimensions(axis)) for axis in stage.spatial)
+
+
+def is_convolution(stage: Stage) -> bool:
+    return is_contraction(stage) and any(slides(stage, read) for read in stage.reads)
+
+
+def is_pointwise_convolution(stage: Stage) -> bool:
+    """Whether a contraction has a window of extent 1, which makes it a matrix product."""
+    return sum(axis.is_reduction for axis in stage.axes) > max(len(stage.reduced), 1)
+
+
+def multiplications(stage: Stage) -> int:
+    """Vector instructions that one step of a reduction costs, taking each product as an FMA."""
+    parts = split_updates(stage.block.body)
+    if parts is None:
+        return 2 * len(stage.writes)
+    return sum(max(_products(term), 1) for _, term in parts)
+
+
+def _products(term: ir.Expr) -> int:
+    return sum(bool(find(product, ir.TensorLoad)) for product in find(term, tirx.Mul))
+
+
+def _loads(expr: ir.Expr, buffer: ir.Var) -> bool:
+    return isinstance(expr, ir.TensorLoad) and bool(expr.source.same_as(buffer))

@@ -1,0 +1,262 @@
+"""A function as a list of stages: perfect loop nests around one block each."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tvm import ir, s_tir, sym, tirx
+
+from schedlib.analysis.affine import Affine
+from schedlib.analysis.ir import (
+    bytes_of,
+    constant_like,
+    dtype_of,
+    find,
+    op_name,
+    same,
+    statements,
+    static,
+    substitute,
+    variables,
+)
+from schedlib.errors import DoesNotFit
+
+# What defaults assume of an extent that is known only at run time.
+NOMINAL_EXTENT = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    var: ir.Var
+    extent: ir.Expr
+    is_reduction: bool
+    depth: int  # of its loop, in the stage's nest
+    position: int  # among the block's variables
+
+    @cached_property
+    def is_static(self) -> bool:
+        return static(self.extent) is not None
+
+    @cached_property
+    def size(self) -> int:
+        return nominal(self.extent)
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    """One load or store. Its indices are simplified, and axes of extent 1 read as 0."""
+
+    buffer: ir.Var
+    indices: tuple[ir.Expr, ...]
+    axes: frozenset[Axis]
+
+    @cached_property
+    def dtype(self) -> str:
+        return dtype_of(self.buffer)
+
+    @cached_property
+    def element_bytes(self) -> int:
+        return bytes_of(self.dtype)
+
+    @cached_property
+    def _forms(self) -> list[Affine]:
+        return [Affine.of(index) for index in self.indices]
+
+    def stride(self, axis: Axis) -> int | None:
+        """Elements between neighbours along an axis, or None if that varies."""
+        total = 0
+        for form, extent in zip(self._forms, self.buffer.ty.shape, strict=True):
+            step = form.coefficient(axis.var)
+            if step is None:
+                return None
+            total = total * nominal(extent) + step
+        return total
+
+    def dimensions(self, axis: Axis) -> list[int]:
+        """The buffer's dimensions whose index uses an axis."""
+        return [d for d, form in enumerate(self._forms) if form.coefficient(axis.var) != 0]
+
+    def plain_dimension(self, axis: Axis) -> int | None:
+        """The one dimension that uses an axis, if its index is just that axis."""
+        found = self.dimensions(axis)
+        return found[0] if len(found) == 1 and self.indices[found[0]].same_as(axis.var) else None
+
+    def spans(self, axes: Sequence[Axis]) -> bool:
+        """Whether nested loops over `axes` step through neighbours, or stay in one place."""
+        if not self.axes & set(axes):
+            return True
+        return all(self.stride(axis) == volume(axes[i + 1 :]) for i, axis in enumerate(axes))
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether each index is its own axis, or 0."""
+        moving = [index for index in self.indices if static(index) != 0]
+        return len(moving) == len(self.axes) and all(
+            self.plain_dimension(axis) is not None for axis in self.axes
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    block: s_tir.SBlock
+    axes: tuple[Axis, ...]  # in loop order
+    reads: tuple[Access, ...]  # without repeats, and without a reduction's own accumulators
+    writes: tuple[Access, ...]
+
+    @property
+    def spatial(self) -> list[Axis]:
+        """The output's axes, without those of extent 1."""
+        return [axis for axis in self.axes if not axis.is_reduction and axis.size > 1]
+
+    @property
+    def reduced(self) -> list[Axis]:
+        """The axes that are summed over, without those of extent 1."""
+        return [axis for axis in self.axes if axis.is_reduction and axis.size > 1]
+
+    @property
+    def is_reduction(self) -> bool:
+        return any(axis.is_reduction for axis in self.axes)
+
+    @property
+    def iterations(self) -> int:
+        return volume(self.axes)
+
+    @cached_property
+    def inputs(self) -> set[ir.Var]:
+        return {access.buffer for access in self.reads}
+
+    @cached_property
+    def outputs(self) -> set[ir.Var]:
+        return {access.buffer for access in self.writes}
+
+    @cached_property
+    def is_costly(self) -> bool:
+        """Whether it calls a function such as `exp`, which is not worth computing twice."""
+        cheap = ("if_then_else", "likely", "reinterpret", "fabs")
+        return any(op_name(call) not in cheap for call in find(self.block.body, ir.Call))
+
+    @cached_property
+    def conditioned_axes(self) -> set[Axis]:
+        """Axes that decide whether a load happens at all, as in padding or concatenation."""
+        calls = find(self.block.body, ir.Call)
+        conditions = [call.args[0] for call in calls if op_name(call) == "if_then_else"]
+        used = variables([c for c in conditions if not find(c, ir.TensorLoad)])
+        return {axis for axis in self.axes if axis.var in used}
+
+
+def nominal(extent: ir.Expr) -> int:
+    size = static(extent)
+    return NOMINAL_EXTENT if size is None else size
+
+
+def volume(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+def obstacle_to_scheduling(func: tirx.PrimFunc) -> str | None:
+    if find(func.body, tirx.While):
+        return "it has a while loop"
+    for call in find(func.body, ir.Call):
+        if not op_name(call) or op_name(call).startswith(("call_extern", "tvm_call")):
+            return "it calls an external function"
+    if not isinstance(func.body, s_tir.SBlockRealize):
+        return "it has no blocks to schedule"
+    return None
+
+
+def read_stages(func: tirx.PrimFunc) -> list[Stage]:
+    """The stages of an unscheduled function, in order. Raises `DoesNotFit` for any other form."""
+    if obstacle := obstacle_to_scheduling(func):
+        raise DoesNotFit(obstacle)
+    stages = [read_stage(nest) for nest in statements(func.body.block.body)]
+    written: set[ir.Var] = set()
+    read: set[ir.Var] = set()
+    for stage in stages:
+        read |= stage.inputs
+        if stage.outputs & (written | read):
+            raise DoesNotFit("it updates a buffer in place")
+        written |= stage.outputs
+    return stages
+
+
+def read_stage(nest: tirx.Stmt) -> Stage:
+    loops = []
+    while isinstance(nest, tirx.For):
+        if nest.kind != tirx.ForKind.SERIAL or nest.annotations:
+            raise DoesNotFit("its loops are already scheduled")
+        loops.append(nest)
+        nest = nest.body
+    if not isinstance(nest, s_tir.SBlockRealize) or static(nest.predicate) != 1:
+        raise DoesNotFit("its loops are not perfect nests around one block each")
+    block = nest.block
+    body = statements(block.body)
+    if block.match_buffers or not all(isinstance(s, tirx.BufferStore | tirx.Bind) for s in body):
+        raise DoesNotFit("one of its blocks is more than a list of stores")
+
+    axes = _read_axes(loops, nest)
+    analyzer = sym.Analyzer()
+    for iter_var in block.iter_vars:
+        analyzer.bind(iter_var.var, iter_var.dom)
+    units = {v.var: constant_like(v.var, 0) for v in block.iter_vars if static(v.dom.extent) == 1}
+
+    def access(buffer: ir.Var, indices: list[ir.Expr]) -> Access:
+        simple = [
+            units.get(i, i) if isinstance(i, ir.Var) else analyzer.simplify(substitute(i, units))
+            for i in indices
+        ]
+        used = variables(simple)
+        return Access(buffer, tuple(simple), frozenset(a for a in axes if a.var in used))
+
+    writes = [access(s.buffer, s.indices) for s in body if isinstance(s, tirx.BufferStore)]
+    loads = [access(load.source, load.indices) for load in find(block.body, ir.TensorLoad)]
+    accumulators = writes if block.init is not None else []
+    if block.init is not None:
+        loads += [access(load.source, load.indices) for load in find(block.init, ir.TensorLoad)]
+    reads: list[Access] = []
+    for load in loads:
+        if not any(_same_access(load, known) for known in reads + accumulators):
+            reads.append(load)
+
+    stage = Stage(block, tuple(axes), tuple(reads), tuple(writes))
+    if not writes or not all(w.is_plain and w.axes == set(stage.spatial) for w in writes):
+        raise DoesNotFit("it scatters its output, so the order of its loops matters")
+    if stage.is_reduction and block.init is None:
+        raise DoesNotFit("it accumulates into a buffer that it does not initialize")
+    return stage
+
+
+def _read_axes(loops: list[tirx.For], realize: s_tir.SBlockRealize) -> list[Axis]:
+    depths = {loop.loop_var: depth for depth, loop in enumerate(loops)}
+    axes = []
+    for position, iter_var in enumerate(realize.block.iter_vars):
+        value, extent = realize.iter_values[position], iter_var.dom.extent
+        if static(extent) == 0:
+            raise DoesNotFit("it has a zero extent")
+        if static(extent) == 1 and static(value) == 0:
+            continue
+        depth = depths.pop(value, None) if isinstance(value, ir.Var) else None
+        if depth is None or not _covers(loops[depth], iter_var.dom):
+            raise DoesNotFit("its loops are already split, fused or shifted")
+        if variables(extent) & {loop.loop_var for loop in loops} or find(extent, ir.TensorLoad):
+            raise DoesNotFit("its loop bounds are not rectangular")
+        if iter_var.iter_type not in (tirx.IterVar.DataPar, tirx.IterVar.CommReduce):
+            raise DoesNotFit("it has a scan or opaque axis")
+        is_reduction = iter_var.iter_type == tirx.IterVar.CommReduce
+        axes.append(Axis(iter_var.var, extent, is_reduction, depth, position))
+    if any(static(loops[depth].extent) != 1 for depth in depths.values()):
+        raise DoesNotFit("it has a loop that no block axis follows")
+    return sorted(axes, key=lambda axis: axis.depth)
+
+
+def _covers(loop: tirx.For, domain: ir.Range) -> bool:
+    starts_at_zero = static(loop.min) == 0 and static(domain.min) == 0
+    steps_by_one = loop.step is None or static(loop.step) == 1
+    equal = same(loop.extent, domain.extent) or sym.Analyzer().can_prove_equal(
+        loop.extent, domain.extent
+    )
+    return starts_at_zero and steps_by_one and bool(equal)
+
+
+def _same_access(left: Access, right: Access) -> bool:
+    return left.buffer.same_as(right.buffer) and same(left.indices, right.indices)

@@ -1,0 +1,177 @@
+"""The public calls that need no measuring: apply, load and compile."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import tvm
+from tvm import ir, tirx
+from tvm.target import Target
+
+from schedlib import graph
+from schedlib.database.work_dir import PathLike, WorkDir
+from schedlib.errors import SchedlibError, warn
+from schedlib.graph.call_sites import constant_parameters, pack_constants
+from schedlib.modules import ModuleLike, Selection, as_module, select
+from schedlib.outcomes import Outcome, assemble, by_rule, by_trusted_rule, loaded
+from schedlib.report import is_scheduled
+from schedlib.rules.registry import AUTO, Rule, ScheduleLike, check_knob_names, find_rules
+from schedlib.schedules.knobs import Values
+from schedlib.target import TargetLike, resolve_target, target_key
+from schedlib.text import some_of
+
+if TYPE_CHECKING:
+    from tvm.s_tir.meta_schedule.space_generator import ScheduleFn
+
+
+def prepare(mod: ModuleLike, target: TargetLike = None) -> ir.IRModule:
+    """Lower a Relax module to fused PrimFuncs: fold constants, choose layouts, legalize, fuse.
+
+    A module with no high-level operators comes back as it is.
+    """
+    return graph.prepare(as_module(mod), resolve_target(target))
+
+
+def apply_schedule(
+    mod: ModuleLike,
+    schedule: ScheduleLike = AUTO,
+    *,
+    target: TargetLike = None,
+    functions: Selection = None,
+    vector_math: bool = True,
+    **knobs: Any,
+) -> ir.IRModule:
+    """Schedule a module's functions with default knobs, and measure nothing.
+
+    `schedule` names a family or a registered schedule, or is a schedule function. `functions`
+    narrows by name or glob. Knobs that are given are pinned.
+    """
+    mod, target = as_module(mod), resolve_target(target)
+    rules = find_rules(schedule, target, knobs)
+    mod = graph.prepare(mod, target)
+    constants = constant_parameters(mod)
+    selected = select(mod, functions)
+    outcomes = {
+        name: by_rule(func, constants[name], rules, target, knobs)
+        for name, func in unscheduled_only(selected).items()
+    }
+    if fitted := [o.row for o in outcomes.values() if o.row.origin != "unscheduled"]:
+        check_asked(knobs, rules, [row.knobs for row in fitted])
+    elif rules[-1].name != AUTO:
+        warn_of_no_match(rules[-1].name, selected, outcomes)
+    return assemble(mod, outcomes, target, vector_math)
+
+
+def load_tuning(
+    mod: ModuleLike,
+    work_dir: PathLike,
+    *,
+    target: TargetLike = None,
+    strict: bool = False,
+    vector_math: bool = True,
+) -> ir.IRModule:
+    """Give each function the best schedule that a work dir holds for it.
+
+    A function with no record gets its default schedule and a warning; with `strict`, an error.
+    """
+    mod, outcomes, target = _load(as_module(mod), work_dir, target, strict)
+    return assemble(mod, outcomes, target, vector_math)
+
+
+def compile(
+    mod: ModuleLike,
+    target: TargetLike = None,
+    *,
+    work_dir: PathLike | None = None,
+    vector_math: bool = True,
+) -> tvm.runtime.Executable:
+    """Prepare, schedule or load, pack constant weights once, and build."""
+    return tvm.compile(*optimize(mod, target, work_dir, vector_math))
+
+
+def space(schedule: ScheduleLike = AUTO, target: TargetLike = None, **knobs: Any) -> "ScheduleFn":
+    """A schedule's knobs as a space for stock MetaSchedule: `ms.tune_tir(..., space=...)`."""
+    from schedlib.tuning.space import rule_space
+
+    target = resolve_target(target)
+    return rule_space(find_rules(schedule, target, knobs), target, knobs)
+
+
+def optimize(
+    mod: ModuleLike, target: TargetLike, work_dir: PathLike | None, vector_math: bool
+) -> tuple[ir.IRModule, Target]:
+    """The module that `compile` builds, and its target."""
+    if work_dir is None:
+        target = resolve_target(target)
+        mod = graph.prepare(as_module(mod), target)
+        rules, constants = find_rules(AUTO, target, {}), constant_parameters(mod)
+        functions = unscheduled_only(select(mod, None))
+        outcomes = {n: by_rule(f, constants[n], rules, target, {}) for n, f in functions.items()}
+    else:
+        mod, outcomes, target = _load(as_module(mod), work_dir, target, strict=False)
+    mod, packed = pack_constants(mod, {name: o.func for name, o in outcomes.items()})
+    outcomes = {name: Outcome(packed[name], outcome.row) for name, outcome in outcomes.items()}
+    return assemble(mod, outcomes, target, vector_math), target
+
+
+def unscheduled_only(functions: Mapping[str, tirx.PrimFunc]) -> dict[str, tirx.PrimFunc]:
+    return {name: func for name, func in functions.items() if not is_scheduled(func)}
+
+
+def check_asked(pinned: Mapping[str, Any], rules: list[Rule], answers: list[Values]) -> None:
+    """A user's schedule shows which knobs it has only by asking for them."""
+    declared = {name: None for rule in rules for name in rule.knobs or {}}
+    asked = {name: None for answer in answers for name in answer}
+    check_knob_names(pinned, declared | asked, rules[-1].name)
+
+
+def warn_of_no_match(
+    schedule: str, selected: Mapping[str, tirx.PrimFunc], outcomes: Mapping[str, Outcome]
+) -> None:
+    reasons = [
+        f"{name}: {outcomes[name].row.reason if name in outcomes else 'it is already scheduled'}"
+        for name in selected
+    ]
+    warn(f"The schedule {schedule!r} fits no function. {some_of(reasons, 3, '; ')}")
+
+
+def _load(
+    mod: ir.IRModule, path: PathLike, wanted: TargetLike, strict: bool
+) -> tuple[ir.IRModule, dict[str, Outcome], Target]:
+    with WorkDir(path) as work_dir:
+        stored = sorted({record.target for record in work_dir.records()})
+        target = _target_to_load(wanted, stored, work_dir)
+        mod = graph.prepare(mod, target)
+        constants, everything = constant_parameters(mod), select(mod, None)
+        functions = unscheduled_only(everything)
+        found = {n: loaded(f, constants[n], work_dir, target) for n, f in functions.items()}
+        if missing := [name for name in everything if not found.get(name)]:
+            message = (
+                f"{work_dir.path} has no record of {some_of(missing)} for {target_key(target)}."
+            )
+            if stored and target_key(target) not in stored:
+                message += f" Its targets are: {'; '.join(stored)}."
+            if len(functions) < len(everything):
+                message += " Functions that are already scheduled cannot take one."
+            if strict:
+                raise SchedlibError(f"{message} Run schedlib.tune, or leave out strict.")
+            warn(f"{message} They keep their default schedules.")
+        outcomes = {
+            name: found[name]
+            or by_trusted_rule(func, constants[name], work_dir, target).because("it has no record")
+            for name, func in functions.items()
+        }
+    return mod, outcomes, target
+
+
+def _target_to_load(wanted: TargetLike, stored: list[str], work_dir: WorkDir) -> Target:
+    if wanted is not None or Target.current(allow_none=True) is not None:
+        return resolve_target(wanted)
+    if len(stored) == 1:
+        return resolve_target(stored[0])
+    here = resolve_target()
+    if stored and target_key(here) not in stored:
+        raise SchedlibError(
+            f"{work_dir.path} holds several targets, and none is this machine. "
+            f"Give one as target: {'; '.join(stored)}."
+        )
+    return here

@@ -1,0 +1,99 @@
+"""What TVM's files have no place for: names, causes of failure, and the timing of finalists."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Literal, TypeAlias
+
+import msgspec
+
+from schedlib.database.lines import LineFile
+from schedlib.database.records import Record
+from schedlib.errors import SchedlibError
+
+FORMAT = 1
+Failure: TypeAlias = Literal["build", "crash", "timeout", "wrong"]
+
+
+class Header(msgspec.Struct):
+    format: int
+
+
+class Named(msgspec.Struct, tag="name", frozen=True):
+    workload: str
+    name: str
+    calls: int
+
+
+class Tried(msgspec.Struct, tag="trial", omit_defaults=True, frozen=True):
+    trial: str
+    cost: float  # seconds of tuning that this trial took
+    failure: Failure | None = None
+    cause: str = ""
+
+
+class Final(msgspec.Struct, tag="final"):
+    """Finalists timed again, in turns. One that then failed has no time."""
+
+    winner: str
+    seconds: dict[str, float | None]
+
+
+Entry: TypeAlias = Named | Tried | Final
+_HEADER = msgspec.json.Decoder(Header)
+_ENTRY = msgspec.json.Decoder(Entry)
+
+
+class Journal:
+    def __init__(self, file: LineFile):
+        self.names: dict[str, dict[str, int]] = defaultdict(dict)
+        self.trials: dict[str, Tried] = {}
+        self.finals: list[Final] = []
+        self._last_final: dict[str, Final] = {}
+        for line in file:
+            if b'"format"' in line.text and b'"type"' not in line.text:
+                header = file.decode(line, _HEADER, "a format version")
+                if header and header.format > FORMAT:
+                    raise SchedlibError(
+                        f"{file.path} has format {header.format}, and this schedlib reads up to "
+                        f"format {FORMAT}. Upgrade schedlib."
+                    )
+            elif entry := file.decode(line, _ENTRY, "a journal entry"):
+                self.add(entry)
+
+    def add(self, entry: Entry) -> None:
+        if isinstance(entry, Named):
+            self.names[entry.workload][entry.name] = entry.calls
+        elif isinstance(entry, Tried):
+            self.trials[entry.trial] = entry
+        else:
+            self.finals.append(entry)
+            self._last_final.update(dict.fromkeys(entry.seconds, entry))
+
+    def entries(self) -> list[Entry]:
+        names = [Named(w, *name) for w, known in self.names.items() for name in known.items()]
+        return [*names, *self.trials.values(), *self.finals]
+
+    def seconds(self, record: Record) -> float | None:
+        """A record's most careful time."""
+        final = self._last_final.get(record.trial)
+        return final.seconds[record.trial] if final and record.seconds else record.seconds
+
+    def is_judged(self, record: Record) -> bool:
+        return record.trial in self._last_final
+
+    def rank(self, records: Iterable[Record]) -> list[Record]:
+        """The valid records of one function and target, best first.
+
+        One quick timing can be lucky, so the winner of a final leads. Only a record that is
+        faster than anything a final has seen passes it: one from a run that was cut short.
+        """
+        times = {record: time for record in records if (time := self.seconds(record))}
+        judged = [record for record in times if self.is_judged(record)]
+        bar = min((min(times[r], r.seconds or times[r]) for r in judged), default=0)
+
+        def standing(record: Record) -> tuple[int, float]:
+            if final := self._last_final.get(record.trial):
+                return (1 if final.winner == record.trial else 2), times[record]
+            return (0 if times[record] < bar else 3), times[record]
+
+        return sorted(times, key=standing)

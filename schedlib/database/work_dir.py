@@ -1,0 +1,191 @@
+"""A work dir, open for reading or for adding to."""
+
+import fcntl
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import msgspec
+from tvm import tirx
+from tvm.s_tir import Schedule
+from tvm.s_tir.schedule import Trace
+
+from schedlib.database import records as line_format
+from schedlib.database.journal import FORMAT, Entry, Header, Journal
+from schedlib.database.lines import Line, LineFile, append_lines, write_error
+from schedlib.database.records import Record
+from schedlib.database.workloads import Workload, digest_of, key_of, read_workload
+from schedlib.errors import SchedlibError, summarize
+from schedlib.rules.recipe import new_schedule
+
+WORKLOADS = "database_workload.json"
+RECORDS = "database_tuning_record.json"
+JOURNAL = "schedlib_journal.json"
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+class WorkDir:
+    """The records that were there when it was opened, and those added through it since."""
+
+    def __init__(self, path: PathLike, create: bool = False):
+        if not isinstance(path, str | os.PathLike):
+            raise SchedlibError(f"work_dir must be a path, not {type(path).__name__}.")
+        self.path = Path(path).expanduser()
+        self.workloads: dict[str, Workload] = {}  # by digest
+        self._records: dict[Any, list[Record]] = defaultdict(list)  # by the workload's key
+        self._indices: dict[str, int] = {}
+        if not create and not any((self.path / name).exists() for name in (WORKLOADS, RECORDS)):
+            fault = "holds no tuning records" if self.path.is_dir() else "does not exist"
+            raise SchedlibError(
+                f"The work dir {self.path} {fault}. Check the path, or run schedlib.tune first."
+            )
+        with self._reading(), LineFile(self.path / JOURNAL) as journal:
+            self.journal = Journal(journal)
+            self.record_file = LineFile(self.path / RECORDS)
+            try:
+                self._read()
+            except BaseException:
+                self.close()
+                raise
+        if create:
+            with self.writing():
+                for name in (WORKLOADS, RECORDS):
+                    if not (self.path / name).exists():
+                        append_lines(self.path / name, [])
+
+    def __enter__(self) -> "WorkDir":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.record_file.close()
+
+    def records(self) -> list[Record]:
+        return [record for group in self._records.values() for record in group]
+
+    def groups(self) -> list[list[Record]]:
+        """The records that compete with each other: those of one function, target and use."""
+        groups = defaultdict(list)
+        for record in self.records():
+            groups[record.workload.key, record.target, tuple(record.constants)].append(record)
+        return list(groups.values())
+
+    def records_for(self, func: tirx.PrimFunc, target: str) -> list[Record]:
+        return [r for r in self._records.get(key_of(func), []) if r.target == target]
+
+    def line_of(self, record: Record) -> Line:
+        return self.record_file.reread(record.number, record.offset)
+
+    def replay(self, record: Record) -> Schedule | None:
+        """A record's trace applied to its workload; or None, with a warning, if that fails."""
+        line = self.line_of(record)
+        self.record_file.check_depth(line.number, line.text)
+        trace = json.loads(line.text)[1][0]
+        try:
+            for text in _embedded_json(trace):
+                self.record_file.check_depth(line.number, text.encode())
+            return _apply(trace, record.workload)
+        except (ValueError, TypeError, RuntimeError, LookupError) as error:
+            self.record_file.skip(line.number, f"its trace no longer replays ({summarize(error)})")
+            return None
+
+    def add_record(self, workload: Workload, body: bytes) -> Record:
+        """Append a record, and its workload if that is new. Both are on disk on return."""
+        with self.writing():
+            line = line_format.encode_line(self.index_of(workload), body)
+            append_lines(self.path / RECORDS, [line])
+        record = self._parse(Line(0, self.record_file.remember(line), line), [])
+        assert record is not None
+        return record
+
+    def note(self, *entries: Entry) -> None:
+        with self.writing():
+            append_lines(self.path / JOURNAL, map(msgspec.json.encode, entries))
+        for entry in entries:
+            self.journal.add(entry)
+
+    def index_of(self, workload: Workload) -> int:
+        """A workload's place in the file, where it is added if missing. Call while `writing`."""
+        if workload.digest not in self._indices:
+            with LineFile(self.path / WORKLOADS) as file:  # Another process may have added some.
+                digests = [digest_of(line) for line in file]
+            if workload.digest not in digests:
+                append_lines(self.path / WORKLOADS, [workload.line])
+                digests.append(workload.digest)
+            self._indices[workload.digest] = digests.index(workload.digest)
+            self.workloads.setdefault(workload.digest, workload)
+        return self._indices[workload.digest]
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Keep every other process out. The journal is the lock, as it is never replaced."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / JOURNAL).open("ab")
+        except OSError as error:
+            raise write_error(self.path, error) from error
+        with lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if os.fstat(lock.fileno()).st_size == 0:
+                append_lines(self.path / JOURNAL, [msgspec.json.encode(Header(FORMAT))])
+            yield
+
+    def _read(self) -> None:
+        with LineFile(self.path / WORKLOADS) as file:
+            # A damaged line keeps its place, so that later records do not shift.
+            by_index = [read_workload(file, line) for line in file]
+        self.workloads = {workload.digest: workload for workload in by_index if workload}
+        for line in self.record_file:
+            self._parse(line, by_index)
+
+    def _parse(self, line: Line, by_index: list[Workload | None]) -> Record | None:
+        fields = self.record_file.decode(line, line_format.LINE, "a tuning record")
+        if fields is None:
+            return None
+        index, (_, times, stored_target, arguments) = fields
+        try:
+            recipe = line_format.recipe_in(line.text)
+            target = line_format.key_of_target(bytes(stored_target))
+            signature = line_format.signature_of(bytes(arguments))
+        except (ValueError, msgspec.DecodeError, SchedlibError) as error:
+            self.record_file.skip(line.number, f"it is not a tuning record ({summarize(error)})")
+            return None
+        if recipe and recipe.workload:
+            workload = self.workloads.get(recipe.workload)
+        else:
+            workload = by_index[index] if 0 <= index < len(by_index) else None
+        if workload is None or signature not in (None, workload.signature):
+            self.record_file.skip(line.number, f"its workload is missing from {WORKLOADS}")
+            return None
+        seconds = line_format.seconds_of(times)
+        record = Record(workload, target, seconds, recipe, line.number, line.offset)
+        self._records[workload.key].append(record)
+        return record
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        if not os.access(self.path / JOURNAL, os.R_OK):
+            yield
+            return
+        with (self.path / JOURNAL).open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            yield
+
+
+def _apply(trace: Any, workload: Workload) -> Schedule:
+    sch = new_schedule(workload.func)
+    Trace.apply_json_to_schedule(trace, sch)
+    return sch
+
+
+def _embedded_json(value: Any) -> list[str]:
+    """The strings in a trace that TVM will parse again: its index maps."""
+    if isinstance(value, list):
+        return [text for item in value for text in _embedded_json(item)]
+    return [value] if isinstance(value, str) and value.lstrip()[:1] in "[{" else []

@@ -1,0 +1,78 @@
+"""What must hold before TVM is used: versions that work together, and a full thread pool."""
+
+import math
+import os
+from importlib import metadata
+from pathlib import Path
+
+from packaging.specifiers import SpecifierSet
+
+from schedlib.errors import SchedlibError
+
+REQUIRED = {"apache-tvm": ">=0.27.0.post1,<0.28", "apache-tvm-ffi": ">=0.1.14.post0,<0.1.15"}
+
+
+class UnusableInstall(SchedlibError, ImportError):
+    """The installed TVM cannot work."""
+
+
+def check_versions() -> None:
+    """Read from package metadata, because importing a mismatched pair can itself crash."""
+    for package, wanted in REQUIRED.items():
+        try:
+            found = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            continue  # A source build of TVM has no metadata, and its owner knows best.
+        if not SpecifierSet(wanted).contains(found, prereleases=True):
+            pins = " ".join(f'"{name}{versions}"' for name, versions in REQUIRED.items())
+            raise UnusableInstall(
+                f"schedlib cannot work with {package} {found}. Run: pip install {pins}"
+            )
+
+
+def usable_cores() -> int:
+    """Physical cores that this process may use, within its affinity mask and CPU quota."""
+    if not hasattr(os, "sched_getaffinity"):
+        import psutil
+
+        return psutil.cpu_count(logical=False) or 1
+    cores = {
+        read_setting(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu
+        for cpu in os.sched_getaffinity(0)
+    }
+    return min(len(cores), _cpu_quota() or len(cores))
+
+
+def thread_count() -> int:
+    """The threads that compiled code runs on in this process."""
+    chosen = os.environ.get("TVM_NUM_THREADS", "")
+    return max(int(chosen), 1) if chosen.isdigit() else usable_cores()
+
+
+def use_all_cores() -> None:
+    """TVM's runtime assumes that half of all x86 CPUs are hyperthreads, and leaves them idle."""
+    cores = usable_cores()
+    if not os.environ.get("TVM_NUM_THREADS"):
+        os.environ["TVM_NUM_THREADS"] = str(cores)
+    if cores != os.cpu_count():
+        # TVM would pin its threads to CPUs 0..n, which may be siblings or outside our mask.
+        os.environ.setdefault("TVM_BIND_THREADS", "0")
+
+
+def read_setting(path: str | Path) -> str:
+    """The text of a file under /sys, or "" where this kernel has none."""
+    try:
+        return Path(path).read_text().strip()
+    except OSError:
+        return ""
+
+
+def _cpu_quota() -> int | None:
+    quota, _, period = read_setting("/sys/fs/cgroup/cpu.max").partition(" ")
+    quota = quota or read_setting("/sys/fs/cgroup/cpu/cpu.cfs_quota_us")
+    period = period or read_setting("/sys/fs/cgroup/cpu/cpu.cfs_period_us")
+    return math.ceil(int(quota) / int(period)) if quota.isdigit() and period.isdigit() else None
+
+
+check_versions()
+use_all_cores()

@@ -1,0 +1,68 @@
+"""Taking the packing of constant operands out of a function, so that it is done once."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from tvm import ir, s_tir, tirx
+
+from schedlib import marks
+from schedlib.analysis.ir import dtype_of, find, is_empty, rewrite, sequence, static, substitute
+
+
+@dataclass(frozen=True)
+class Hoisted:
+    func: tirx.PrimFunc  # which now takes those parameters packed
+    packers: dict[int, tirx.PrimFunc]  # by parameter: (original, packed)
+
+    def packed_type(self, position: int) -> tuple[list[int], str]:
+        packed = self.func.params[position]
+        return [int(extent) for extent in packed.ty.shape], dtype_of(packed)
+
+
+def hoist_packing(func: tirx.PrimFunc, constants: Collection[int]) -> Hoisted:
+    packers = {}
+    for position in constants:
+        param = func.params[position]
+        loads = [load for load in find(func.body, ir.TensorLoad) if load.source.same_as(param)]
+        readers = [
+            block
+            for block in find(func.body, s_tir.SBlock)
+            if marks.PACK in block.annotations and block.reads[0].source.same_as(param)
+        ]
+        if len(loads) == len(readers) == 1 and _is_static(readers[0].body.buffer):
+            packers[position] = _packer(readers[0])
+            func = _without(func, readers[0], position)
+    return Hoisted(func, packers)
+
+
+def _is_static(buffer: ir.Var) -> bool:
+    return all(static(extent) is not None for extent in buffer.ty.shape)
+
+
+def _packer(block: s_tir.SBlock) -> tirx.PrimFunc:
+    """The block over its whole domain, as plain loops."""
+    loop_vars = {v.var: ir.Var("i", v.var.ty) for v in block.iter_vars}
+    body = substitute(block.body, loop_vars)
+    for iter_var in reversed(block.iter_vars):
+        domain = iter_var.dom
+        body = tirx.For(
+            loop_vars[iter_var.var], domain.min, domain.extent, tirx.ForKind.SERIAL, body
+        )
+    return s_tir.renew_defs(tirx.PrimFunc([block.reads[0].source, block.body.buffer], body))
+
+
+def _without(func: tirx.PrimFunc, pack: s_tir.SBlock, position: int) -> tirx.PrimFunc:
+    packed = pack.body.buffer
+
+    def prune(node: tirx.Stmt) -> tirx.Stmt:
+        if isinstance(node, s_tir.SBlockRealize):
+            return sequence([]) if node.block.same_as(pack) else node
+        if isinstance(node, tirx.For):
+            return node.body if is_empty(node.body) else node
+        return sequence([child for child in node.seq if not is_empty(child)])
+
+    root = rewrite(func.body, (s_tir.SBlockRealize, tirx.For, tirx.SeqStmt), prune).block
+    scratch = [buffer for buffer in root.alloc_buffers if not buffer.same_as(packed)]
+    root = s_tir.SBlock([], [], [], root.name_hint, root.body, None, scratch, [], root.annotations)
+    params = [packed if i == position else param for i, param in enumerate(func.params)]
+    return tirx.PrimFunc(params, s_tir.SBlockRealize([], True, root), func.ret_type, func.attrs)

@@ -1,0 +1,166 @@
+"""Vectorizing along a reduction: a partial result in each lane, folded together at the end."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tvm import ir, tirx
+
+from schedlib import marks
+from schedlib.analysis.ir import (
+    constant_like,
+    dtype_of,
+    find,
+    rewrite,
+    sequence,
+    statements,
+    static,
+    substitute,
+)
+from schedlib.analysis.reductions import is_arg_reduction, split_updates, updates
+from schedlib.finishing.loops import new_loop, registers, with_body
+
+
+@dataclass(frozen=True)
+class Phases:
+    """What one statement of the reduction's body becomes."""
+
+    start: tirx.Stmt
+    step: Callable[[ir.Expr, int], tirx.Stmt]  # (first index, how many) -> statement
+    fold: tirx.Stmt
+
+
+def spread_over_lanes(body: tirx.Stmt) -> tirx.Stmt:
+    return rewrite(body, tirx.For, lambda f: _spread(f) if marks.LANES in f.annotations else f)
+
+
+def _spread(loop: tirx.For) -> tirx.Stmt:
+    k, extent = loop.loop_var, static(loop.extent)
+    lanes = 1 << (int(loop.annotations[marks.LANES]).bit_length() - 1)
+    while extent is not None and lanes > extent:
+        lanes //= 2
+    partials: list[ir.Var] = []
+    phases = _phases(loop.body, k, lanes, [], partials) if lanes > 1 else None
+    if phases is None:
+        return with_body(loop, loop.body, drop=marks.LANES)
+
+    whole = loop.extent // lanes
+    steps = [with_body(loop, phases.step(k * lanes, lanes), whole, drop=marks.LANES)]
+    if extent is None:
+        rest = phases.step(whole * lanes + k, 1)
+        steps.append(with_body(loop, rest, loop.extent % lanes, drop=marks.LANES))
+    elif extent % lanes:
+        steps.append(phases.step(whole * lanes, extent % lanes))
+    return sequence([*map(tirx.AllocBuffer, partials), phases.start, *steps, phases.fold])
+
+
+def _phases(
+    stmt: tirx.Stmt, k: ir.Var, lanes: int, around: list[tirx.For], partials: list[ir.Var]
+) -> Phases | None:
+    if not find(stmt, (tirx.For, tirx.IfThenElse)):
+        return _update_phases(stmt, k, lanes, around, partials)
+    if isinstance(stmt, tirx.SeqStmt):
+        parts = [_phases(part, k, lanes, around, partials) for part in _parts(stmt)]
+        known = [part for part in parts if part is not None]
+        return _joined(known, sequence) if len(known) == len(parts) else None
+    if isinstance(stmt, tirx.For) and static(stmt.extent) is not None:
+        inner = _phases(stmt.body, k, lanes, [*around, stmt], partials)
+        return inner and _joined([inner], lambda body: with_body(stmt, body[0]))
+    is_guard = isinstance(stmt, tirx.IfThenElse) and stmt.else_case is None
+    if is_guard and k not in set(find(stmt.condition, ir.Var)):
+        inner = _phases(stmt.then_case, k, lanes, around, partials)
+        return inner and _joined([inner], lambda b: tirx.IfThenElse(stmt.condition, b[0], None))
+    return None
+
+
+def _parts(stmt: tirx.SeqStmt) -> list[tirx.Stmt]:
+    """A sequence's statements, with each run of bindings and stores kept together."""
+    parts: list[tirx.Stmt] = []
+    for child in statements(stmt):
+        if parts and not find([parts[-1], child], (tirx.For, tirx.IfThenElse)):
+            child = sequence([parts.pop(), child])
+        parts.append(child)
+    return parts
+
+
+def _joined(parts: list[Phases], join: Callable[[list[tirx.Stmt]], tirx.Stmt]) -> Phases:
+    return Phases(
+        join([part.start for part in parts]),
+        lambda first, count: join([part.step(first, count) for part in parts]),
+        join([part.fold for part in parts]),
+    )
+
+
+def _update_phases(
+    body: tirx.Stmt, k: ir.Var, lanes: int, around: list[tirx.For], partials: list[ir.Var]
+) -> Phases | None:
+    if not all(isinstance(stmt, tirx.Bind | tirx.BufferStore) for stmt in statements(body)):
+        return None
+    parts = split_updates(body)
+    if parts is None and not is_arg_reduction(body):
+        return None
+    stores = updates(body)
+    shape = [*(loop.extent.value for loop in around), lanes]
+    wide = [registers(shape, dtype_of(store.buffer), "partial") for store in stores]
+    partials += wide
+    place = [loop.loop_var for loop in around]
+    lane = ir.Var("lane", dtype_of(k))
+
+    def over_lanes(count: int, stmts: list[tirx.Stmt]) -> tirx.Stmt:
+        return new_loop(lane, count, tirx.ForKind.VECTORIZED, sequence(stmts))
+
+    def partial(at: ir.Expr) -> list[ir.Expr]:
+        return [tirx.BufferLoad(buffer, [*place, at]) for buffer in wide]
+
+    def combine(into: list[ir.Expr], terms: list[ir.Expr]) -> list[tirx.Stmt]:
+        if parts is None:
+            return _choose(stores, into, terms)
+        values = [op(own, term) for (op, _), own, term in zip(parts, into, terms, strict=True)]
+        return _assign(into, values)
+
+    results = [tirx.BufferLoad(store.buffer, store.indices) for store in stores]
+    if parts is None:
+        terms, starts = [store.value.false_value for store in stores], results
+    else:
+        terms = [term for _, term in parts]
+        # Taking a maximum twice does no harm, so its lanes can start from the result so far.
+        pairs = zip(parts, results, strict=True)
+        starts = [constant_like(own, 0) if op is tirx.Add else own for (op, _), own in pairs]
+
+    def step(first: ir.Expr, count: int) -> tirx.Stmt:
+        return over_lanes(count, combine(partial(lane), substitute(terms, {k: first + lane})))
+
+    halves = [lanes >> shift for shift in range(1, lanes.bit_length())]
+    folds = [over_lanes(half, combine(partial(lane), partial(lane + half))) for half in halves]
+    fold = sequence([*folds, *combine(results, partial(constant_like(k, 0)))])
+    return Phases(over_lanes(lanes, _assign(partial(lane), starts)), step, fold)
+
+
+def _choose(
+    stores: list[tirx.BufferStore], into: list[ir.Expr], terms: list[ir.Expr]
+) -> list[tirx.Stmt]:
+    """One step of argmax or argmin, by the function's own comparisons, on other operands."""
+    index, best = stores
+    old_terms = [index.value.false_value, best.value.false_value]
+    old_results = [index.value.true_value, best.value.true_value]
+    pairs = [*zip(old_results, into, strict=True), (old_terms[1], terms[1])]
+
+    def swap(load: ir.TensorLoad) -> ir.Expr:
+        return next((new for old, new in pairs if old.source.same_as(load.source)), load)
+
+    def tie_break(compare: ir.Expr) -> ir.Expr:
+        """The comparison of indices, whichever side the stored one is on."""
+        if isinstance(compare.a, ir.TensorLoad) and compare.a.source.same_as(index.buffer):
+            return type(compare)(compare.a, terms[0])
+        if isinstance(compare.b, ir.TensorLoad) and compare.b.source.same_as(index.buffer):
+            return type(compare)(terms[0], compare.b)
+        return compare
+
+    comparisons = (tirx.LT, tirx.LE, tirx.GT, tirx.GE)
+    keeps = [rewrite(store.value.condition, comparisons, tie_break) for store in stores]
+    keeps = [rewrite(keep, ir.TensorLoad, swap) for keep in keeps]
+    # The index goes first, since its condition reads the best value from before this step.
+    return _assign(into, [tirx.Select(*case) for case in zip(keeps, into, terms, strict=True)])
+
+
+def _assign(places: list[ir.Expr], values: list[ir.Expr]) -> list[tirx.Stmt]:
+    return [tirx.BufferStore(p.source, v, p.indices) for p, v in zip(places, values, strict=True)]

@@ -1,0 +1,213 @@
+"""Peeling the tiles that hang over the edge of an array.
+
+A split that does not divide its loop leaves a guard, `outer + inner < extent`, on every
+statement, and TVM makes guarded vectors scalar. Here each tile is compiled once for the interior,
+with no guard, and once for the edge, with its loops cut to exactly what is left. So nothing is
+padded, nothing is computed twice, and any term or reducer stays right.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+
+from tvm import ir, sym, tirx
+
+from schedlib import marks
+from schedlib.analysis.affine import Affine
+from schedlib.analysis.ir import (
+    constant_like,
+    find,
+    is_empty,
+    rewrite,
+    same,
+    sequence,
+    static,
+    substitute,
+    variables,
+)
+from schedlib.finishing.loops import map_children, with_body
+
+Extents = dict[ir.Var, int | None]
+
+
+@dataclass(frozen=True)
+class Guard:
+    """`Σ coefficient·variable < room`, where the variables are loops of the statement at hand."""
+
+    terms: dict[ir.Var, int]
+    span: int  # one more than the sum's greatest value
+    room: ir.Expr
+
+    def within(self, room: int) -> ir.Expr | bool:
+        """The guard's condition, for a known amount of room."""
+        if room >= self.span or room <= 0:
+            return room > 0
+        return reduce(tirx.Add, [var * c for var, c in self.terms.items()]) < room
+
+
+def peel_tails(body: tirx.Stmt) -> tirx.Stmt:
+    return _peel(body, sym.Analyzer())
+
+
+def _peel(stmt: tirx.Stmt, analyzer: sym.Analyzer) -> tirx.Stmt:
+    if not isinstance(stmt, tirx.For):
+        return map_children(stmt, lambda child: _peel(child, analyzer))
+    if not find(stmt, tirx.IfThenElse):
+        return stmt
+    if (pieces := _cut(stmt)) is not None:
+        return _peel(pieces, analyzer)
+    if stmt.kind == tirx.ForKind.VECTORIZED:
+        return _version(stmt, analyzer, lambda tile: _cut(tile) or tile)
+    analyzer.bind(stmt.loop_var, ir.Range.from_min_extent(stmt.min, stmt.extent), True)
+    if marks.TILE in stmt.annotations:
+        body = _version(stmt.body, analyzer, lambda tile: _peel(tile, analyzer))
+        return with_body(stmt, body, drop=marks.TILE)
+    return with_body(stmt, _peel(stmt.body, analyzer))
+
+
+def _version(
+    tile: tirx.Stmt,
+    analyzer: sym.Analyzer,
+    then: Callable[[tirx.Stmt], tirx.Stmt],
+    done: tuple[ir.Expr, ...] = (),
+) -> tirx.Stmt:
+    """Branch once, ahead of a tile, on how much room each of its axes has."""
+    extents = _extents(tile)
+    guards = [g for g in _guards(tile, extents) if static(g.room) is None]
+    guards = [g for g in guards if not any(same(g.room, room) for room in done)]
+    if not guards:
+        return then(tile)
+    room = guards[0].room
+    span = max(guard.span for guard in guards if same(guard.room, room))
+
+    def case(amount: int | None) -> tirx.Stmt:
+        def decide(guard: Guard) -> ir.Expr | bool | None:
+            return guard.within(amount) if amount is not None and same(guard.room, room) else None
+
+        return _version(_refine(tile, extents, decide), analyzer, then, (*done, room))
+
+    bounds, steps = analyzer.const_int_bound(room), analyzer.modular_set(room)
+    if steps.coeff == 0 or bounds.min_value == bounds.max_value:
+        return case(steps.base if steps.coeff == 0 else bounds.min_value)
+    if span > 1 and steps.coeff < span:  # The extent is symbolic, so an edge can have any size.
+        return tirx.IfThenElse(room >= span, case(span), case(None))
+    edge = steps.base % steps.coeff
+    cases = [
+        (room >= span, span, bounds.max_value >= span),
+        (room > 0, edge, 0 < edge < span and bounds.min_value <= edge <= bounds.max_value),
+        (room <= 0, 0, bounds.min_value <= 0),
+    ]
+    *branches, (_, stmt) = [(test, case(amount)) for test, amount, possible in cases if possible]
+    for test, branch in reversed(branches):
+        stmt = tirx.IfThenElse(test, branch, stmt)
+    return stmt
+
+
+def _cut(loop: tirx.Stmt) -> tirx.Stmt | None:
+    """A loop as its whole steps and then its partial one, if a guard of known room ends it."""
+    if not isinstance(loop, tirx.For) or loop.kind == tirx.ForKind.PARALLEL:
+        return None
+    var, extents = loop.loop_var, _extents(loop)
+    guards = [g for g in _guards(loop, extents) if var in g.terms and static(g.room) is not None]
+    extent = extents[var]
+    if not guards or extent is None:
+        return None
+    ending, step = guards[0], guards[0].terms[var]
+    room, reach = ending.room.value, ending.span - step * (extent - 1)
+    whole = min(max((room - reach) // step + 1, 0), extent)
+    started = min(max(-(-room // step), 0), extent)
+    if started - whole > 1:
+        return None  # An inner loop takes the larger steps.
+
+    def is_ending(guard: Guard) -> bool:
+        return guard.terms == ending.terms and static(guard.room) == room
+
+    def steps(first: int, count: int, truth: bool | None) -> list[tirx.Stmt]:
+        if count <= 0:
+            return []
+        body = _refine(loop.body, extents, lambda guard: truth if is_ending(guard) else None)
+        if count > 1:
+            shifted = substitute(body, {var: var + first}) if first else body
+            return [with_body(loop, shifted, extent=count)] if not is_empty(body) else []
+        body = substitute(body, {var: constant_like(var, first)})
+        return [_refine(body, _extents(body), _decide_known)]
+
+    pieces = steps(0, whole, True) + steps(whole, started - whole, None)
+    pieces += steps(started, extent - started, False)
+    return sequence([piece for piece in pieces if not is_empty(piece)])
+
+
+def _decide_known(guard: Guard) -> ir.Expr | bool | None:
+    room = static(guard.room)
+    return None if room is None else guard.within(room)
+
+
+def _refine(
+    stmt: tirx.Stmt, extents: Extents, decide: Callable[[Guard], ir.Expr | bool | None]
+) -> tirx.Stmt:
+    """Replace each guard by what `decide` makes of it. None keeps it."""
+
+    def refine(node: tirx.Stmt) -> tirx.Stmt:
+        if isinstance(node, tirx.For):
+            return node.body if is_empty(node.body) else node
+        if isinstance(node, tirx.SeqStmt):
+            kept = [child for child in node.seq if not is_empty(child)]
+            return sequence([] if all(isinstance(s, tirx.AllocBuffer) for s in kept) else kept)
+        if node.else_case is not None:
+            return node
+        remaining = []
+        for condition in _conjuncts(node.condition):
+            guard = _read_guard(condition, extents)
+            verdict = None if guard is None else decide(guard)
+            if verdict is False:
+                return sequence([])
+            if verdict is not True:
+                remaining.append(condition if verdict is None else verdict)
+        if not remaining or is_empty(node.then_case):
+            return node.then_case
+        return tirx.IfThenElse(reduce(tirx.And, remaining), node.then_case, None)
+
+    return rewrite(stmt, (tirx.IfThenElse, tirx.For, tirx.SeqStmt), refine)
+
+
+def _guards(stmt: tirx.Stmt, extents: Extents) -> list[Guard]:
+    branches = [branch for branch in find(stmt, tirx.IfThenElse) if branch.else_case is None]
+    conditions = [c for branch in branches for c in _conjuncts(branch.condition)]
+    return [guard for c in conditions if (guard := _read_guard(c, extents))]
+
+
+def _read_guard(condition: ir.Expr, extents: Extents) -> Guard | None:
+    if not isinstance(condition, tirx.LT) or find(condition, ir.TensorLoad):
+        return None
+    if "int" not in str(condition.a.ty):
+        return None
+    form = Affine.of(tirx.Sub(condition.a, condition.b))
+    terms = {var: c for var, c in form.coefficients.items() if var in extents}
+    if form.nonlinear_variables() & extents.keys():
+        return None
+    span = 1
+    for var, coefficient in terms.items():
+        if (extent := extents[var]) is None or coefficient < 0:
+            return None
+        span += coefficient * (extent - 1)
+    outer = [(var, c) for var, c in form.coefficients.items() if var not in terms] + form.others
+    room = constant_like(condition.a, -form.constant)
+    for part, coefficient in outer:
+        room = room - part * coefficient
+    return Guard(terms, span, room) if variables(room) or static(room) is not None else None
+
+
+def _extents(stmt: tirx.Stmt) -> Extents:
+    """The extent of each variable that a statement defines, where it is a known loop from 0."""
+    extents: Extents = {bind.var: None for bind in find(stmt, tirx.Bind)}
+    for loop in find(stmt, tirx.For):
+        extent = static(loop.extent) if static(loop.min) == 0 else None
+        earlier = extents.get(loop.loop_var, extent)  # Pieces of a cut loop share a variable.
+        extents[loop.loop_var] = max(extent, earlier) if extent and earlier else None
+    return extents
+
+
+def _conjuncts(condition: ir.Expr) -> list[ir.Expr]:
+    if isinstance(condition, tirx.And):
+        return _conjuncts(condition.a) + _conjuncts(condition.b)
+    return [condition]

@@ -1,0 +1,108 @@
+"""float32 `exp`, `erf`, `tanh` and sigmoid as plain arithmetic, which vectorizes.
+
+The coefficients are minimax fits of relative error. docs/schedules.md gives the error bounds.
+Every limit is applied by a comparison that is false for NaN, so NaN comes out as NaN.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from tvm import ir, tirx
+
+from schedlib.analysis.ir import dtype_of, op_name, rewrite
+
+# (exp(r) - 1 - r) / r² on |r| ≤ ln(2)/2, lowest power first.
+_EXP = (0.499999934, 0.1666652, 0.0416683958, 0.00836879682, 0.00138144331)
+# f(x) / x as a ratio of polynomials in x², up to where f(x) rounds to 1.
+_ERF = (
+    3.92,
+    (1.12837915, 0.190406735, 0.0527487636, 0.00376562969, 0.000284883218, 2.05008798e-06),
+    (1.0, 0.502076316, 0.114109227, 0.0149692421, 0.00116253897, 3.80917479e-05),
+)
+_TANH = (
+    9.02,
+    (1.0, 0.133797207, 0.00349403777, 2.05835304e-05, 1.33191332e-08),
+    (1.0, 0.46713036, 0.0258710856, 0.000328309793, 7.76204596e-07),
+)
+# ln(2) in two parts. The first has few enough bits that its product with any exponent is exact.
+_LN2_HIGH = 45426 / 65536
+_LN2_LOW = math.log(2) - _LN2_HIGH
+# Adding this leaves a small number, rounded to an integer, in the low bits of the sum.
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+# Results below this would be subnormal, which costs a hundred cycles on many CPUs. They are 0.
+_EXP_LOWEST, _EXP_HIGHEST = -86.98, 89.0
+
+
+def inline_math(body: tirx.Stmt) -> tirx.Stmt:
+    def inline(call: ir.Call) -> ir.Expr:
+        function = _FUNCTIONS.get(op_name(call))
+        if function is None or dtype_of(call) != "float32":
+            return call
+        return _let(call.args[0], function)
+
+    return rewrite(body, ir.Call, inline)
+
+
+def _exp(x: ir.Expr) -> ir.Expr:
+    """2ⁿ·exp(r), where r = x − n·ln(2)."""
+
+    def scaled(bounded: ir.Expr, n: ir.Expr) -> ir.Expr:
+        whole = n.astype("float32")
+        # n reaches 128, whose power of two is not a float, so scale by 2ⁿ⁻¹ and then by 2.
+        half_scale = tirx.reinterpret("float32", (n + 126) << 23)
+        rest = whole * _float(-_LN2_LOW) + (whole * _float(-_LN2_HIGH) + bounded)
+        return _let(rest, lambda r: _polynomial([2, 2, *(2 * c for c in _EXP)], r)) * half_scale
+
+    def reduced(bounded: ir.Expr) -> ir.Expr:
+        rounded = tirx.reinterpret("int32", bounded * _float(math.log2(math.e)) + _float(_ROUNDER))
+        return _let(rounded - _ROUNDER_BITS, lambda n: scaled(bounded, n))
+
+    value = _let(_clamp(x, _EXP_LOWEST, _EXP_HIGHEST), reduced)
+    return tirx.Select(x < _float(_EXP_LOWEST), _float(0), value)
+
+
+def _sigmoid(x: ir.Expr) -> ir.Expr:
+    return _float(1) / (_float(1) + _let(-x, _exp))
+
+
+def _saturating(
+    limit: float, above: Sequence[float], below: Sequence[float]
+) -> Callable[[ir.Expr], ir.Expr]:
+    """An odd function that rises to exactly 1."""
+
+    def function(x: ir.Expr) -> ir.Expr:
+        ratio = _let(x * x, lambda square: _polynomial(above, square) / _polynomial(below, square))
+        value = _let(x * ratio, lambda y: _clamp(y, -1, 1))
+        value = tirx.Select(x < _float(-limit), _float(-1), value)
+        return tirx.Select(x > _float(limit), _float(1), value)
+
+    return function
+
+
+def _polynomial(coefficients: Sequence[float], x: ir.Expr) -> ir.Expr:
+    value = _float(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        value = value * x + _float(coefficient)
+    return value
+
+
+def _clamp(x: ir.Expr, low: float, high: float) -> ir.Expr:
+    below_high = tirx.Select(_float(high) < x, _float(high), x)
+    return _let(below_high, lambda y: tirx.Select(y < _float(low), _float(low), y))
+
+
+def _let(value: ir.Expr, body: Callable[[ir.Var], ir.Expr]) -> ir.Expr:
+    name = ir.Var("x", value.ty)
+    return tirx.Let(name, value, body(name))
+
+
+def _float(value: float) -> ir.Expr:
+    return tirx.FloatImm("float32", value)
+
+
+_FUNCTIONS = {
+    "exp": _exp,
+    "sigmoid": _sigmoid,
+    "erf": _saturating(*_ERF),
+    "tanh": _saturating(*_TANH),
+}

@@ -1,0 +1,69 @@
+"""The Relax passes behind `prepare`."""
+
+from tvm import ir, relax
+from tvm.target import Target
+
+from schedlib.analysis.ir import find, op_name
+from schedlib.errors import SchedlibError, summarize
+from schedlib.graph.folding import fold_batch_norm, simplify_views
+from schedlib.graph.fusion import fuse
+from schedlib.graph.layout import channels_last
+from schedlib.graph.matmul import fold_input_transposes, fold_output_transpose
+from schedlib.graph.norms import LEGALIZERS
+from schedlib.graph.rewriter import Rule, rewrite_graph
+
+# A reshape stays an operator. `tvm.compile` turns it into a view, which copies nothing.
+_VIEW = "reshape"
+_DECOMPOSED = ("nn.batch_norm", "sort", "argsort", "topk", "cumsum", "cumprod")
+
+
+def prepare(mod: ir.IRModule, target: Target) -> ir.IRModule:
+    if not high_level_operators(mod):
+        return mod.clone()
+    try:
+        with target:
+            return _lower(simplify(mod))
+    except (RuntimeError, ValueError, TypeError, AssertionError) as error:
+        raise SchedlibError(f"TVM cannot lower this module: {summarize(error)}") from error
+
+
+def simplify(mod: ir.IRModule) -> ir.IRModule:
+    """The same graph of high-level operators, with its constants and batch norms folded."""
+    mod = relax.transform.ConvertToDataflow(min_size=1)(mod)
+    mod = _rewritten(relax.transform.CanonicalizeBindings()(mod), simplify_views)
+    mod = _rewritten(relax.transform.FoldConstant()(mod), fold_batch_norm)
+    return relax.transform.DecomposeOpsForInference()(mod)
+
+
+def high_level_operators(mod: ir.IRModule) -> set[str]:
+    functions = [f for f in mod.functions.values() if isinstance(f, relax.Function)]
+    calls = [call for f in functions if "Codegen" not in f.attrs for call in find(f.body, ir.Call)]
+    named = {op_name(call): call.op for call in calls if op_name(call) not in ("", _VIEW)}
+    return {name for name, op in named.items() if name in _DECOMPOSED or _is_legalized(name, op)}
+
+
+def _is_legalized(name: str, op: ir.Op) -> bool:
+    return (
+        op.name.startswith("relax.") and op.has_attr("FLegalize") and bool(op.get_attr("FLegalize"))
+    )
+
+
+def _lower(mod: ir.IRModule) -> ir.IRModule:
+    mod = _rewritten(
+        mod, channels_last, simplify_views, fold_output_transpose, fold_input_transposes
+    )
+    for step in (
+        relax.backend.DispatchSampling(),
+        relax.backend.DispatchSortScan(),
+        relax.transform.LegalizeOps(LEGALIZERS, skip_ops=[f"relax.{_VIEW}"]),
+        relax.transform.FoldConstant(),
+        relax.transform.DeadCodeElimination(),
+    ):
+        mod = step(mod)
+    return fuse(mod)
+
+
+def _rewritten(mod: ir.IRModule, *rules: Rule) -> ir.IRModule:
+    for rule in rules:
+        mod = relax.transform.CanonicalizeBindings()(rewrite_graph(mod, rule))
+    return mod

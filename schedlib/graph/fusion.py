@@ -1,0 +1,54 @@
+"""Telling TVM's fusion what our schedules can run as one kernel."""
+
+from tvm import ir, relax, tirx
+
+from schedlib.analysis.ir import prim_funcs
+from schedlib.analysis.reductions import is_contraction
+from schedlib.analysis.stages import Stage, read_stages
+from schedlib.errors import DoesNotFit
+
+# Relax's OpPatternKind.
+_INJECTIVE, _TAKES_EPILOGUE, OPAQUE = 2, 4, 8
+
+
+def fuse(mod: ir.IRModule) -> ir.IRModule:
+    mod = mod.clone()
+    for name, func in prim_funcs(mod).items():
+        if "op_pattern" not in func.attrs and (pattern := _pattern(func)) is not None:
+            mod[mod.get_global_var(name)] = func.with_attr("op_pattern", pattern)
+    for step in (
+        relax.transform.AnnotateTIROpPattern(),
+        relax.transform.FuseOps(),
+        relax.transform.FuseTIR(),
+        relax.transform.DeadCodeElimination(),
+    ):
+        mod = step(mod)
+    return mod
+
+
+def _pattern(func: tirx.PrimFunc) -> int | None:
+    """None leaves the choice to TVM."""
+    if func.attrs.get("tirx.is_scheduled", False):
+        return OPAQUE
+    try:
+        stages = read_stages(func)
+    except DoesNotFit:
+        return None
+    reductions = [stage for stage in stages if stage.is_reduction]
+    if any(map(is_contraction, reductions)):
+        return _TAKES_EPILOGUE
+    # TVM ends a kernel at each reduction, which cuts a layer norm into four. Rows need no cut.
+    if reductions and all(map(_reduces_rows, reductions)) and _keeps_rank(func):
+        return _INJECTIVE
+    return None
+
+
+def _reduces_rows(stage: Stage) -> bool:
+    if len(stage.reduced) != 1 or not stage.spatial:
+        return False
+    return any(r.is_plain and r.stride(stage.reduced[0]) == 1 for r in stage.reads)
+
+
+def _keeps_rank(func: tirx.PrimFunc) -> bool:
+    buffers = [param for param in func.params if tirx.is_buffer_var(param)]
+    return len(buffers[0].ty.shape) == len(buffers[-1].ty.shape)

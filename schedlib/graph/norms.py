@@ -1,0 +1,3 @@
+"""Operators that TOPI lowers in a form which is inexact, or hard to run fast."""
+
+LEGALIZERS = {}

@@ -1,0 +1,131 @@
+"""A small frame for rewrites of a Relax graph, one binding at a time."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import ir, relax
+from tvm.relax.expr_functor import PyExprMutator, mutator
+
+from schedlib.analysis.ir import find, op_name, static
+
+
+class Producer:
+    """A call's fields. Unlike a TVM expression, it can stand in an `if`."""
+
+    def __init__(self, call: ir.Call):
+        self.op, self.args, self.attrs = call.op, call.args, call.attrs
+        self.ty, self.ty_args = call.ty, call.ty_args
+
+
+class Graph:
+    """What a rule may ask and do. The operands of the value that it sees are already rewritten."""
+
+    def __init__(self, builder: relax.BlockBuilder, func: relax.Function):
+        self.builder = builder
+        self._uses = Counter(find(func.body, ir.Var))
+        self._uses.subtract(binding.var for binding in find(func.body, relax.Binding))
+
+    def emit(self, value: ir.Expr) -> ir.Expr:
+        value = self.builder.normalize(value)
+        return value if isinstance(value, ir.Var | ir.Constant) else self.builder.emit(value)
+
+    def producer(self, value: ir.Expr, *operators: str, sole_user: bool = False) -> Any:
+        """The call that made `value`, if it is one of `operators` and in this dataflow block."""
+        if not isinstance(value, relax.DataflowVar) or (sole_user and self._uses[value] > 1):
+            return None
+        call = self.builder.lookup_binding(value)
+        return Producer(call) if op_name(call) in operators else None
+
+    def permute(self, value: ir.Expr, axes: Sequence[int]) -> ir.Expr:
+        """A transpose, not yet emitted, merged with the one before it or done now on a constant."""
+        if inner := self.producer(value, "permute_dims"):
+            value, axes = inner.args[0], [axes_of(inner)[axis] for axis in axes]
+        if list(axes) == sorted(axes):
+            return value
+        if (array := constant(value)) is not None:
+            return as_constant(array.transpose(axes))
+        shape = shape_of(value)
+        moved = [axis for axis in axes if not shape or static(shape[axis]) != 1]
+        if shape and moved == sorted(moved):
+            return self.reshape(value, [shape[axis] for axis in axes])
+        return relax.op.permute_dims(value, list(axes))
+
+    def reshape(self, value: ir.Expr, shape: Sequence[Any]) -> ir.Expr:
+        if (array := constant(value)) is not None:
+            return as_constant(array.reshape([int(extent) for extent in shape]))
+        if inner := self.producer(value, "reshape"):
+            value = inner.args[0]
+        return relax.op.reshape(value, list(shape))
+
+
+Rule = Callable[[Graph, Any], ir.Expr | None]
+
+
+def rewrite_graph(mod: ir.IRModule, rule: Rule) -> ir.IRModule:
+    """Replace each call, or item of a tuple, for which `rule` returns something."""
+    rewriter = _Rewriter(mod, rule)
+    for name, func in mod.functions_items():
+        if isinstance(func, relax.Function) and "Codegen" not in func.attrs:
+            rewriter.graph = Graph(rewriter.builder_, func)
+            changed = relax.analysis.remove_all_unused(rewriter.visit_expr(func))
+            rewriter.builder_.update_func(name, changed)
+    return rewriter.builder_.get()
+
+
+def constant(value: ir.Expr) -> np.ndarray | None:
+    return value.value.numpy() if is_constant(value) else None
+
+
+def is_constant(value: ir.Expr) -> bool:
+    return isinstance(value, ir.GenericConst) and isinstance(value.value, tvm.runtime.Tensor)
+
+
+def as_constant(array: np.ndarray) -> ir.Expr:
+    return relax.const(tvm.runtime.tensor(array.copy(order="C")), str(array.dtype))
+
+
+def shape_of(value: ir.Expr) -> list[ir.Expr] | None:
+    shape = getattr(value.ty, "shape", None)
+    return list(shape.values) if isinstance(shape, relax.ShapeExpr) else None
+
+
+def axes_of(permute: ir.Call) -> list[int]:
+    rank = permute.args[0].ty.ndim
+    axes = permute.attrs.axes
+    return list(reversed(range(rank))) if axes is None else [int(axis) % rank for axis in axes]
+
+
+def with_arguments(call: ir.Call, arguments: Sequence[ir.Expr], **changes: Any) -> ir.Call:
+    """The same operator on other arguments, with some of its attributes changed."""
+    attrs = call.attrs
+    if changes:
+        fields = {name: getattr(attrs, name) for name in field_names(attrs)} | changes
+        attrs = ir.make_node(attrs.__tvm_ffi_type_info__.type_key, **fields)
+    return ir.Call(call.op, list(arguments), attrs, call.ty_args)
+
+
+def field_names(attrs: ir.Attrs) -> list[str]:
+    return [field.name for field in attrs.__tvm_ffi_type_info__.fields]
+
+
+@mutator
+class _Rewriter(PyExprMutator):
+    graph: Graph
+
+    def __init__(self, mod: ir.IRModule, rule: Rule):
+        super().__init__(mod)
+        self._rule = rule
+
+    def visit_call_(self, call: ir.Call) -> ir.Expr:
+        return self._apply(call)
+
+    def visit_tuple_getitem_(self, item: ir.TupleGetItem) -> ir.Expr:
+        return self._apply(item)
+
+    def _apply(self, value: ir.Expr) -> ir.Expr:
+        value = self.builder_.normalize(self.visit_expr_post_order(value))
+        replacement = self._rule(self.graph, value)
+        return value if replacement is None else replacement

@@ -1,0 +1,18 @@
+"""Annotations that a schedule leaves for the finishing step, and attributes left on functions.
+
+Annotations are stored in traces, so their names are part of the work dir format.
+"""
+
+# On a loop: its body is one tile. Compile full tiles and edge tiles separately.
+TILE = "schedlib.tile"
+# On a reduction loop: keep this many partial results, one in each vector lane.
+LANES = "schedlib.lanes"
+# On a block: it only repacks an operand, so it can run at compile time if that is a constant.
+PACK = "schedlib.pack"
+# On the root block: the schedule and knobs that made this trace, as JSON.
+RECIPE = "schedlib.recipe"
+
+# On a function: the positions of the parameters that are constants at every call.
+CONSTANTS = "schedlib.constants"
+# On a function: its row of `explain`, as JSON.
+OUTCOME = "schedlib.outcome"

@@ -1,0 +1,1 @@
+"""Which schedule fits which function, with which defaults, or why none does."""

@@ -1,0 +1,148 @@
+"""Cutting a matrix product into blocks that fit the cache and keep every core equally busy."""
+
+from dataclasses import dataclass
+
+from schedlib.analysis.stages import volume
+from schedlib.rules.cpu.costs import STREAM_BYTES, Kernel, ceil_div
+from schedlib.rules.cpu.style import RARELY
+from schedlib.schedules.knobs import Knobs
+
+# The share of L2 for the panels. The rest is for the strips and the output that stream past.
+_PANEL_SHARE = 0.5
+# Rows of an unpacked operand that are read side by side. A prefetcher follows only so many.
+_STREAMS = 16
+
+
+@dataclass(frozen=True)
+class Blocks:
+    row_steps: int
+    panels: int
+    block_k: int | None
+    share_panels: bool
+
+
+@dataclass(frozen=True)
+class Blocking:
+    kernel: Kernel
+    tile_m: int
+    tile_n: int
+    threads: int
+    packed: bool
+
+    def choose(self, knobs: Knobs, can_block_depth: bool) -> Blocks:
+        view = self.kernel.view
+        blocking = knobs.switch("blocking", interest=RARELY)
+        depth = view.blocked_depth.size if view.blocked_depth else 1
+        depths = [d for d in (8, 16, 32, 64, 128, 256, 384, 512, 1024, 2048) if d < depth]
+        if not can_block_depth:
+            depths = []
+        block_k = knobs.size("block_k", [*depths, depth], self._default_depth(depth, depths))
+        block_k = _even_part(depth, block_k) if can_block_depth else depth
+
+        row_steps, panels = self._default_task(block_k / depth)
+        rows = view.blocked_row.size if view.blocked_row else 1
+        block_m = knobs.size("block_m", _parts(rows), min(row_steps * self._row_step, rows))
+        block_n = knobs.size(
+            "block_n", _parts(view.columns), min(panels * self.tile_n, view.columns)
+        )
+        if not blocking:
+            return Blocks(1, 1, None, share_panels=True)
+        row_steps = _even_part(self._row_steps, ceil_div(block_m, self._row_step))
+        panels = _even_part(self._panels, ceil_div(block_n, self.tile_n))
+        # With many blocks of rows, each packing the same panels again would cost more than it saves.
+        share = ceil_div(self._row_steps, row_steps) > 4
+        return Blocks(row_steps, panels, block_k if block_k < depth else None, share)
+
+    @property
+    def _row_step(self) -> int:
+        return self.tile_m if self.kernel.view.blocked_row is self.kernel.view.row else 1
+
+    @property
+    def _row_steps(self) -> int:
+        axis = self.kernel.view.blocked_row
+        return ceil_div(axis.size, self._row_step) if axis else 1
+
+    @property
+    def _panels(self) -> int:
+        return ceil_div(self.kernel.view.columns, self.tile_n)
+
+    @property
+    def _panel_bytes(self) -> int:
+        view = self.kernel.view
+        return view.depth * self.tile_n * sum(panel.element_bytes for panel in view.panels)
+
+    def _default_depth(self, depth: int, options: list[int]) -> int:
+        """All of it, so that sums stay in registers, unless the panels then leave the cache."""
+        kernel, l2_bytes = self.kernel, self.kernel.cpu.l2_bytes
+        if not options:
+            return depth
+        if not self.packed and self._is_streamed():
+            return _STREAMS
+        if self._panel_bytes <= l2_bytes * 0.75 or kernel.view.rows <= self.tile_m:
+            return depth
+        fitting = [d for d in options if self._panel_bytes * d / depth <= l2_bytes * _PANEL_SHARE]
+        return max(fitting, default=options[0])
+
+    def _is_streamed(self) -> bool:
+        """Whether an operand is too big for L2 and wide, so that it is best read row by row."""
+        view = self.kernel.view
+        wide = [o for o in view.operands if view.has_columns(o) and len(view.stage.reduced) == 1]
+        size = sum(view.depth * view.columns * operand.element_bytes for operand in wide)
+        return self._panels >= 2 * self.threads and size > self.kernel.cpu.l2_bytes
+
+    def _default_task(self, depth_share: float) -> tuple[int, int]:
+        """The (row steps, panels) with which the busiest thread finishes first."""
+        kernel, view = self.kernel, self.kernel.view
+        budget = kernel.cpu.l2_bytes * _PANEL_SHARE
+        strips = volume(view.outer_rows) * ceil_div(view.rows, self.tile_m)
+        strips_in_step = strips / self._row_steps
+        tile = kernel.cycles(self.tile_m, self.tile_n) * volume(view.outer_rows)
+        tile /= self._row_steps * self._panels
+        strip_bytes = view.depth * self.tile_m * sum(s.element_bytes for s in view.strips)
+        if len(view.stage.reduced) > 1:  # Windows overlap.
+            strip_bytes = strip_bytes * view.blocked_depth.size // view.depth  # type: ignore[union-attr]
+        sum_bytes = self.tile_m * self.tile_n * sum(w.element_bytes for w in view.stage.writes)
+
+        def fits(task: tuple[int, int]) -> bool:
+            steps, panels = task
+            waiting = steps * strips_in_step * panels * sum_bytes if depth_share < 1 else 0
+            reused = panels * self._panel_bytes * depth_share if strips > 1 else 0
+            return (panels == 1 or reused <= budget) and (waiting <= budget or steps == panels == 1)
+
+        def cycles(task: tuple[int, int]) -> float:
+            steps, panels = task
+            sizes = [
+                (min(steps, self._row_steps - row), min(panels, self._panels - column))
+                for column in range(0, self._panels, panels)
+                for row in range(0, self._row_steps, steps)
+            ]
+            times = [
+                m * n * tile
+                + (m * strips_in_step * strip_bytes + n * self._panel_bytes) / STREAM_BYTES
+                for m, n in sizes
+            ]
+            return _busiest(times, volume(view.batch), self.threads)
+
+        tasks = [(m, n) for n in _parts(self._panels) for m in self._row_options()]
+        return min(filter(fits, tasks), key=cycles, default=(1, 1))
+
+    def _row_options(self) -> list[int]:
+        axis = self.kernel.view.blocked_row
+        return _parts(self._row_steps) if axis is None or axis.is_static else [2]
+
+
+def _busiest(times: list[float], repeats: int, threads: int) -> float:
+    """TVM gives each thread an equal run of tasks, and the first thread's has no short ones."""
+    laps, rest = divmod(ceil_div(len(times) * repeats, threads), len(times))
+    return laps * sum(times) + sum(times[:rest])
+
+
+def _parts(extent: int) -> list[int]:
+    """Sizes that cut an extent into nearly equal parts, largest first."""
+    counts = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128)
+    return sorted({ceil_div(extent, count) for count in counts}, reverse=True)
+
+
+def _even_part(extent: int, at_most: int) -> int:
+    """The smallest size that needs no more parts than `at_most` does."""
+    return ceil_div(extent, ceil_div(extent, at_most))

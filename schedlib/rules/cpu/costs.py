@@ -1,0 +1,137 @@
+"""A back-of-the-envelope model of a CPU, in cycles. It ranks choices; it does not predict times."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from schedlib.analysis.matrix_view import MatrixView
+from schedlib.analysis.reductions import multiplications
+from schedlib.analysis.stages import Access, Axis, volume
+from schedlib.target import Cpu
+
+PORTS = 2  # vector FMAs, and vector loads, that start in a cycle
+FMA_LATENCY = 4
+LOAD_FRICTION = 0.15  # what a load costs even when a port is free
+LOOP_OVERHEAD = 0.5
+FOLD_CYCLES = 6  # summing the lanes of one vector
+TRANSPOSE_CYCLES = 0.7  # for each element
+STREAM_BYTES = 12  # that a core draws from the shared cache in a cycle
+WAKE_CYCLES = 12_000  # less work than this finishes before other threads could help
+
+
+def ceil_div(total: int, part: int) -> int:
+    return -(-total // part)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A register tile's inner loop, for one way of vectorizing a reduction."""
+
+    view: MatrixView
+    cpu: Cpu
+    dot: bool
+
+    @cached_property
+    def lanes(self) -> int:
+        return self.cpu.lanes(max(write.element_bytes for write in self.view.stage.writes))
+
+    @property
+    def vector_axis(self) -> Axis | None:
+        return self.view.stage.reduced[-1] if self.dot else self.view.column
+
+    @cached_property
+    def packable(self) -> list[Access]:
+        view = self.view
+        if self.dot:
+            reused = [o for o in view.operands if set(view.stage.spatial) - o.axes]
+            return [o for o in reused if o in self._strided and view.can_pack(o, self.vector_axis)]
+        return [o for o in view.panels if view.has_columns(o) and view.can_pack(o, view.column)]
+
+    @cached_property
+    def must_pack(self) -> bool:
+        return any(operand in self._strided for operand in self.packable)
+
+    def vectors(self, tile_n: int) -> int:
+        return tile_n if self.dot else ceil_div(tile_n, self.lanes)
+
+    def registers(self, tile_m: int, tile_n: int) -> int:
+        """Accumulators, one side of the tile's operands held, and the other passing through."""
+        view, vectors = self.view, self.vectors(tile_n)
+        outputs = len(view.stage.writes)
+        held = len(view.panels) * vectors if tile_m > 1 else 0
+        if self.dot:
+            held = min(held, len(view.strips) * tile_m)
+        passing = max(len(view.operands) - len(view.panels), 1)
+        fused = "fma" in self.cpu.features or self.cpu.architecture == "aarch64"
+        products = int(self._multiplications > outputs or not fused)
+        return tile_m * vectors * outputs + held + passing + products
+
+    def tile_cycles(self, tile_m: int, tile_n: int) -> float:
+        """One tile, from its first product to its write-back."""
+        vectors = self.vectors(tile_n)
+        loads = sum(
+            (tile_m if by_row else 1) * (vectors if by_column else 1) * cost
+            for by_row, by_column, cost in self._loads
+        )
+        arithmetic = tile_m * vectors * self._multiplications / PORTS
+        step = max(arithmetic, loads / PORTS, FMA_LATENCY) + LOAD_FRICTION * loads + LOOP_OVERHEAD
+        return self._steps * step + tile_m * vectors * self._write_back
+
+    def cycles(self, tile_m: int, tile_n: int, rows: int = 0, columns: int = 0) -> float:
+        """A matrix of `rows` by `columns`, edge tiles included. The default is the whole of one."""
+        return sum(
+            down * across * self.tile_cycles(m, n)
+            for m, down in _pieces(rows or self.view.rows, tile_m)
+            for n, across in _pieces(columns or self.view.columns, tile_n)
+        )
+
+    def total_cycles(self, tile_m: int, tile_n: int) -> float:
+        return volume(self.view.batch + self.view.outer_rows) * self.cycles(tile_m, tile_n)
+
+    def packing_cycles(self, operand: Access) -> float:
+        strided = operand in self._strided
+        return volume(operand.axes) * (TRANSPOSE_CYCLES if strided else 1 / self.lanes)
+
+    @cached_property
+    def _strided(self) -> list[Access]:
+        axis = self.vector_axis
+        operands = [o for o in self.view.operands if self.dot or self.view.has_columns(o)]
+        return [o for o in operands if axis and o.stride(axis) not in (0, 1)]
+
+    @cached_property
+    def _loads(self) -> list[tuple[bool, bool, float]]:
+        """For each operand: does it differ by row, by column, and what one vector of it costs."""
+
+        def cost(operand: Access) -> float:
+            if operand not in self._strided or operand in self.packable or not self.vector_axis:
+                return 1
+            stride = operand.stride(self.vector_axis)
+            return 2 * min(abs(stride or self.lanes), self.lanes)
+
+        view = self.view
+        return [(view.row in o.axes, view.has_columns(o), cost(o)) for o in view.operands]
+
+    @cached_property
+    def _multiplications(self) -> int:
+        return multiplications(self.view.stage)
+
+    @cached_property
+    def _steps(self) -> float:
+        if not self.dot:
+            return self.view.depth
+        run = volume(self.view.depth_run)
+        lanes = min(self.lanes, 1 << int(math.log2(run)))
+        # Both sides of a dot product stream from L2, which does not quite keep up.
+        return 1.2 * self.view.depth / run * ceil_div(run, lanes)
+
+    @cached_property
+    def _write_back(self) -> float:
+        view = self.view
+        if self.dot:
+            return FOLD_CYCLES * len(view.stage.writes) * view.depth / volume(view.depth_run)
+        return len(view.stage.writes) * (self.lanes * TRANSPOSE_CYCLES if view.is_turned else 1)
+
+
+def _pieces(extent: int, tile: int) -> list[tuple[int, int]]:
+    """(size, count) of the whole tiles and of the edge tile."""
+    return [(s, n) for s, n in ((tile, extent // tile), (extent % tile, 1)) if s and n]

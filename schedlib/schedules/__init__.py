@@ -1,0 +1,1 @@
+"""The transformations. Each takes its choices as arguments; `rules` makes them."""

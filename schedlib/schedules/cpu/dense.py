@@ -1,0 +1,152 @@
+"""The loop nest of a fast matrix product, for every reduction that can be seen as one.
+
+    for batch, jc, ic in parallel:      # one task: block_m × block_n of the output
+        for pc:                         # block_k of the depth
+            pack B[pc, jc]              # into panels of tile_n columns, which stay in L2
+            for ir:                     # a strip of tile_m rows of A, which stays in L1
+                for jr:
+                    C_tile = 0          # tile_m × tile_n, in registers
+                    for k:
+                        C_tile += A[ir, k] ⊗ B[k, jr]
+                    C[ir, jr] = epilogue(C_tile)
+
+`pc` usually has one step. When it has more, the task's block of C waits in a buffer between
+steps, and the epilogue follows the last.
+
+The "dot" variant runs its vectors along `k` instead. Each element of the tile is then a dot
+product, and operands that are stored along `k` need no packing.
+"""
+
+from dataclasses import dataclass
+
+from tvm.s_tir.schedule import LoopRV
+
+from schedlib import marks
+from schedlib.analysis.dataflow import Member
+from schedlib.analysis.matrix_view import MatrixView
+from schedlib.analysis.stages import Access, Axis
+from schedlib.schedules.cpu.packing import add_pack, place_pack
+from schedlib.schedules.cpu.steps import (
+    Style,
+    fuse,
+    mark_tile,
+    share_among_threads,
+    split,
+    unroll,
+    vectorize,
+    vectorize_map,
+)
+from schedlib.schedules.epilogue import attach, claim_epilogue, store_innermost
+from schedlib.schedules.program import Program
+
+
+@dataclass(frozen=True)
+class Tiling:
+    style: Style
+    tile_m: int
+    tile_n: int
+    tile_k: int  # steps of the depth that are unrolled
+    row_steps: int  # of `blocked_row` in a task: strips, or single outer rows
+    panels: int  # in a task
+    block_k: int | None
+    dot: bool
+    reorder: bool
+    packed_panels: list[Access]
+    packed_strips: list[Access]
+    share_panels: bool  # pack once for all tasks, not in each
+
+
+@dataclass(frozen=True)
+class Nest:
+    tasks: list[LoopRV]
+    pc: LoopRV | None
+    jr: LoopRV
+    depth: list[LoopRV]
+    unrolled: list[LoopRV]
+    lanes: LoopRV | None
+
+
+def schedule_dense(program: Program, view: MatrixView, tiling: Tiling) -> None:
+    sch, stage, style = program.sch, view.stage, tiling.style
+
+    def packs(operands: list[Access], axis: Axis | None, width: int) -> list:
+        if tiling.dot:
+            return [add_pack(program, stage, o, stage.reduced[-1], None) for o in operands]
+        return [add_pack(program, stage, o, axis, width) for o in operands if axis]
+
+    strips = packs(tiling.packed_strips, view.row, tiling.tile_m)
+    panels = packs(tiling.packed_panels, view.column, tiling.tile_n)
+    epilogue = claim_epilogue(program, stage, "global" if tiling.block_k else "local")
+
+    nest = _tile(program, view, tiling)
+    task = nest.tasks[-1]
+
+    for pack in strips:
+        place_pack(program, pack, style, inside=None)
+    for pack in panels:
+        place_pack(program, pack, style, inside=None if tiling.share_panels else nest.pc or task)
+
+    attach(program, epilogue, task if nest.pc else nest.jr)
+    turned = view.column if view.is_turned and not tiling.dot else None
+    if turned:
+        store_innermost(program, stage, turned)
+    for member in epilogue:
+        _write_back(program, member, style, turned, from_registers=not nest.pc)
+
+    unroll(sch, style, *nest.unrolled)
+    if nest.lanes:
+        vectorize(sch, style, nest.lanes)
+    elif style.vectorize:
+        sch.annotate(nest.depth[-1], marks.LANES, style.lanes * tiling.tile_k)
+    mark_tile(sch, nest.jr)
+    share_among_threads(sch, style, nest.tasks)
+    sch.decompose_reduction(program.take(stage), nest.pc or nest.depth[0])
+
+
+def _tile(program: Program, view: MatrixView, tiling: Tiling) -> Nest:
+    sch, stage = program.sch, view.stage
+    loops = program.loops(stage)
+
+    def loop_of(axis: Axis | None) -> LoopRV:
+        return loops.pop(axis) if axis else sch.add_unit_loop(program.blocks[stage])
+
+    rows = {axis: loop_of(axis) for axis in view.outer_rows}
+    ir, tile_rows = split(sch, loop_of(view.row), tiling.tile_m)
+    if view.blocked_row in rows:
+        ic, rows[view.blocked_row] = split(sch, rows[view.blocked_row], tiling.row_steps)
+    else:
+        ic, ir = split(sch, ir, tiling.row_steps)
+
+    jc, jr, tile_columns = split(sch, loop_of(view.column), tiling.panels, tiling.tile_n)
+    lanes = None
+    if not tiling.dot:
+        tile_columns, lanes = split(sch, tile_columns, min(tiling.style.lanes, tiling.tile_n))
+
+    depth = {axis: loop_of(axis) for axis in stage.reduced}
+    pc = None
+    if tiling.block_k and view.blocked_depth:
+        pc, depth[view.blocked_depth] = split(sch, depth[view.blocked_depth], tiling.block_k)
+    k = list(depth.values()) or [loop_of(next(a for a in stage.axes if a.is_reduction))]
+    k_unrolled = []
+    if tiling.dot:
+        run = len(view.depth_run)
+        k[-run:] = [fuse(sch, k[-run:])]
+    elif tiling.tile_k > 1:
+        k[-1], *k_unrolled = split(sch, k[-1], tiling.tile_k)
+
+    batch = [loop_of(axis) for axis in view.batch]
+    tasks = [*loops.values(), *batch, jc, ic]  # What is left in `loops` has extent 1.
+    tile = [tile_rows, tile_columns]
+    kernel = [*k, *k_unrolled, *tile] if tiling.reorder else [*tile, *k, *k_unrolled]
+    sch.reorder(*tasks, *filter(None, [pc, *rows.values(), ir, jr, *kernel, lanes]))
+    return Nest(tasks[len(loops) :], pc, jr, k, [*k_unrolled, *tile], lanes)
+
+
+def _write_back(
+    program: Program, member: Member, style: Style, turned: Axis | None, from_registers: bool
+) -> None:
+    stage, across = member.stage, member.axes[turned] if turned else None
+    loops = vectorize_map(program.sch, style, stage, program.moved_loops(stage), across)
+    # Unrolled, the tile never touches memory. For `exp` and its kind that is not worth the code.
+    if from_registers and not stage.is_costly:
+        unroll(program.sch, style, *loops)

@@ -1,0 +1,93 @@
+"""Copying an operand into the order in which the register tile reads it."""
+
+from dataclasses import dataclass
+
+from tvm.s_tir.schedule import LoopRV, SBlockRV
+
+from schedlib import marks
+from schedlib.analysis.dataflow import is_one_store
+from schedlib.analysis.ir import static
+from schedlib.analysis.stages import Access, Axis, Stage
+from schedlib.schedules.cpu.steps import (
+    Style,
+    mark_tile,
+    split,
+    spread_tiles,
+    vectorize_copy,
+)
+from schedlib.schedules.program import Program
+
+
+@dataclass(frozen=True)
+class Pack:
+    """A copy of `operand` in which `width` steps of `axis` are neighbours; all steps, if None."""
+
+    block: SBlockRV
+    operand: Access
+    axis: Axis
+    width: int | None
+    order: list[int]  # the other dimensions, outermost first
+
+
+def add_pack(
+    program: Program, stage: Stage, operand: Access, axis: Axis, width: int | None
+) -> Pack:
+    """Make `stage` read a copy of an operand. An elementwise producer is computed in the copy."""
+    sch, reader = program.sch, program.blocks[stage]
+    block = sch.cache_read(reader, program.read_index(reader, operand.buffer), "global")
+    producer = program.producers.get(operand.buffer)
+    if producer in program.pending and _can_absorb(program, stage, producer):
+        sch.compute_inline(program.take(producer))
+    else:
+        sch.annotate(block, marks.PACK, 1)
+
+    def depth_in_nest(dimension: int) -> int:
+        summed = [a.depth for a in stage.reduced if dimension in operand.dimensions(a)]
+        return max(summed, default=-1)
+
+    others = [d for d in range(len(operand.indices)) if d != operand.plain_dimension(axis)]
+    return Pack(block, operand, axis, width, sorted(others, key=depth_in_nest))
+
+
+def place_pack(program: Program, pack: Pack, style: Style, inside: LoopRV | None) -> None:
+    """Lay the copy out, and run it `inside` a loop of its reader or else once, ahead of it."""
+    sch, width = program.sch, pack.width
+    shape = pack.operand.buffer.ty.shape
+    along = pack.operand.dimensions(pack.axis)[0]
+    contiguous = max(d for d, extent in enumerate(shape) if static(extent) != 1)
+    if inside is not None:
+        sch.compute_at(pack.block, inside, preserve_unit_loops=True)
+
+    def layout(*index):  # type: ignore[no-untyped-def]  # TVM inspects this signature.
+        rest = [index[d] for d in pack.order]
+        if width is None:
+            return [*rest, index[along]]
+        return [index[along] // width, *rest, index[along] % width]
+
+    # The last panel may be partly unused. Nothing reads that part.
+    sch.transform_layout(pack.block, ("write", 0), layout, assume_injective_transform=True)
+
+    loops = sch.get_loops(pack.block)[-len(shape) :]
+    outer = [loop for d, loop in enumerate(loops) if d not in (along, contiguous)]
+    across = None if contiguous == along else loops[contiguous]
+    if width is None:
+        panels, within = sch.add_unit_loop(loops[0]), loops[along]
+    else:
+        panels, within = split(sch, loops[along], width)
+    if inside is None:
+        outer = vectorize_copy(sch, style, [panels, *outer], within, across)
+        spread_tiles(sch, style, outer[:-1] if across is None else outer)
+    else:
+        # Either way, the source is read in the order that it lies in memory.
+        outer = [*outer, panels] if across is None else [panels, *outer]
+        vectorize_copy(sch, style, outer, within, across)
+        mark_tile(sch, panels)
+
+
+def _can_absorb(program: Program, reader: Stage, producer: Stage) -> bool:
+    return (
+        not producer.is_reduction
+        and is_one_store(producer)
+        and not producer.conditioned_axes
+        and program.is_private(producer.writes[0].buffer, [reader])
+    )

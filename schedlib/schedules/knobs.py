@@ -1,0 +1,135 @@
+"""The object that a schedule asks for each of its choices."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+from tvm.target import Target
+
+from schedlib.errors import SchedlibError
+
+Value: TypeAlias = bool | int | str
+Values: TypeAlias = Mapping[str, Any]
+# What a knob accepts: True or False, any positive integer, or one of some values.
+Domain: TypeAlias = type[bool] | type[int] | tuple[Value, ...]
+V = TypeVar("V", bool, int, str)
+
+
+@dataclass(frozen=True)
+class Knob:
+    """One dimension of a search space."""
+
+    name: str
+    candidates: tuple[Value, ...]
+    default: Value
+    interest: float  # how often a search should move it, against 1 for a tile size
+
+    def odds(self, around: Value) -> list[float]:
+        """The chance of each candidate as a step from `around`. Near sizes are likelier."""
+        weights = [self._weight(value, around) for value in self.candidates]
+        return [weight / sum(weights) for weight in weights]
+
+    def nearest(self, value: Value) -> int:
+        """The position of the candidate that is most like `value`."""
+        if value in self.candidates:
+            return self.candidates.index(value)
+        weights = [self._weight(candidate, value) for candidate in self.candidates]
+        return weights.index(max(weights))
+
+    def _weight(self, value: Value, around: Value) -> float:
+        if value == around:
+            return 1 / self.interest
+        if isinstance(value, bool | str) or isinstance(around, bool | str):
+            return 0.5
+        return 0.5 / (1 + math.log2(max(value, 1) / max(around, 1)) ** 2)
+
+
+class Knobs:
+    """Answers a schedule's questions with plain Python values.
+
+    The answer is the user's pinned value, else the search's proposal, else the default. A search
+    runs the schedule again for each proposal, so a schedule may branch and compute on answers.
+    """
+
+    def __init__(
+        self, target: Target, pinned: Values | None = None, proposed: Values | None = None
+    ):
+        self.target = target
+        self._pinned = pinned or {}
+        self._proposed = proposed or {}
+        self._answers: dict[str, Value] = {}
+        self._space: dict[str, Knob] = {}
+        self._limits: list[Callable[[Values], bool]] = []
+
+    def choice(
+        self, name: str, candidates: Iterable[V], default: V | None = None, *, interest: float = 1
+    ) -> V:
+        """One of `candidates`; the first, unless `default` says otherwise."""
+        options = tuple(candidates)
+        if not options or not all(isinstance(option, bool | int | str) for option in options):
+            raise SchedlibError(f"Knob {name!r} needs candidates that are ints, bools or strings.")
+        default = options[0] if default is None else default
+        options += () if default in options else (default,)
+        return self._ask(Knob(name, options, default, interest), options)
+
+    def size(self, name: str, candidates: Iterable[int], default: int) -> int:
+        """A positive integer. `candidates` are searched, and a user may pin any other."""
+        return int(self._ask(Knob(name, tuple(sorted({*candidates, default})), default, 1), int))
+
+    def switch(self, name: str, default: bool = True, *, interest: float = 1) -> bool:
+        return bool(self._ask(Knob(name, (False, True), default, interest), bool))
+
+    def limit(self, allows: Callable[[Values], bool]) -> None:
+        """Keep a search from proposing values, given by name, that `allows` rejects."""
+        self._limits.append(allows)
+
+    def unsearched(self) -> "Knobs":
+        """Knobs for a minor part of the function: pinned values hold, and the rest are defaults."""
+        return Knobs(self.target, self._pinned)
+
+    def _ask(self, knob: Knob, domain: Domain) -> Any:
+        if knob.name in self._pinned:
+            answer = check_value(knob.name, self._pinned[knob.name], domain)
+        else:
+            answer = self._proposed.get(knob.name, knob.default)
+            if not _is_in(answer, domain):  # It comes from another shape's record.
+                answer = knob.default
+            if len(knob.candidates) > 1:
+                self._space[knob.name] = knob
+        self._answers[knob.name] = answer
+        return answer
+
+
+@dataclass(frozen=True)
+class Questions:
+    """What one run of a schedule asked of its knobs."""
+
+    answers: dict[str, Value]
+    space: tuple[Knob, ...]
+    limits: tuple[Callable[[Values], bool], ...]
+
+    @classmethod
+    def of(cls, knobs: Knobs) -> "Questions":
+        return cls(dict(knobs._answers), tuple(knobs._space.values()), tuple(knobs._limits))
+
+    def allow(self, proposed: Values) -> bool:
+        values = {**self.answers, **proposed}
+        return values == self.answers or all(allows(values) for allows in self.limits)
+
+
+def check_value(name: str, value: Any, domain: Domain) -> Value:
+    value = value.item() if hasattr(value, "item") else value  # NumPy's scalars
+    if not _is_in(value, domain):
+        if isinstance(domain, tuple):
+            wanted = "one of " + ", ".join(map(repr, domain))
+        else:
+            wanted = "True or False" if domain is bool else "a positive integer"
+        raise SchedlibError(f"Knob {name!r} must be {wanted}, not {value!r}.")
+    return value
+
+
+def _is_in(value: Any, domain: Domain) -> bool:
+    if isinstance(domain, tuple):
+        return any(type(value) is type(option) and value == option for option in domain)
+    return type(value) is domain and (domain is bool or value > 0)

@@ -1,0 +1,83 @@
+"""A schedule in progress, with a handle for each stage of its function."""
+
+from functools import cached_property
+
+from tvm import ir, tirx
+from tvm.s_tir import Schedule
+from tvm.s_tir.schedule import LoopRV, SBlockRV
+
+from schedlib import marks
+from schedlib.analysis.dataflow import consumers, worth_inlining
+from schedlib.analysis.reductions import is_contraction
+from schedlib.analysis.stages import Axis, Stage, read_stage, read_stages
+
+
+class Program:
+    """Puts a function in normal form, by inlining what is not worth storing.
+
+    Blocks are found by position, so their names never matter.
+    """
+
+    def __init__(self, sch: Schedule, inline: bool = True):
+        self.sch = sch
+        func = function_of(sch)
+        self.params: set[ir.Var] = set(func.params)
+        self.constants = {func.params[int(i)] for i in func.attrs.get(marks.CONSTANTS, [])}
+        self.stages = read_stages(func)
+        self.root = root_block(sch)
+        self.blocks = dict(zip(self.stages, sch.get_child_blocks(self.root), strict=True))
+        if inline and (inlined := worth_inlining(self.stages, self.params)):
+            for stage in inlined:
+                sch.compute_inline(self.blocks[stage])
+            kept = [block for stage, block in self.blocks.items() if stage not in inlined]
+            self.stages = read_stages(function_of(sch))
+            self.blocks = dict(zip(self.stages, kept, strict=True))
+        self.pending = list(self.stages)
+
+    @property
+    def heaviest(self) -> Stage:
+        return max(self.stages, key=lambda s: (is_contraction(s), s.is_reduction, s.iterations))
+
+    def take(self, stage: Stage) -> SBlockRV:
+        """A stage's block. The caller now answers for scheduling it."""
+        self.pending.remove(stage)
+        return self.blocks[stage]
+
+    def adopt(self, block: SBlockRV) -> Stage:
+        """The stage of a copy block that a primitive has just added at the root."""
+        stage = read_stage(self.sch.get(self.sch.get_loops(block)[0]))
+        self.blocks[stage] = block
+        self.pending.append(stage)
+        return stage
+
+    def loops(self, stage: Stage) -> dict[Axis, LoopRV]:
+        """The loop of each axis of a stage that has not been touched."""
+        loops = self.sch.get_loops(self.blocks[stage])
+        return {axis: loops[axis.depth] for axis in stage.axes}
+
+    def moved_loops(self, stage: Stage) -> dict[Axis, LoopRV]:
+        """The same after `compute_at` with unit loops kept, which makes one for each variable."""
+        own = self.sch.get_loops(self.blocks[stage])[-len(stage.block.iter_vars) :]
+        return {axis: own[axis.position] for axis in stage.axes}
+
+    @cached_property
+    def producers(self) -> dict[ir.Var, Stage]:
+        return {buffer: stage for stage in self.stages for buffer in stage.outputs}
+
+    def is_private(self, buffer: ir.Var, group: list[Stage]) -> bool:
+        """Whether nothing outside a group of stages sees a buffer."""
+        if buffer in self.params or buffer not in self.producers:
+            return False
+        readers = consumers(self.stages, self.producers[buffer])
+        return all(reader in group for reader in readers if buffer in reader.inputs)
+
+    def read_index(self, block: SBlockRV, buffer: ir.Var) -> int:
+        return [region.source.same_as(buffer) for region in self.sch.get(block).reads].index(True)
+
+
+def function_of(sch: Schedule) -> tirx.PrimFunc:
+    return sch.mod[sch.func_working_on]
+
+
+def root_block(sch: Schedule) -> SBlockRV:
+    return sch.get_sblock(function_of(sch).body.block.name_hint)

@@ -1,0 +1,180 @@
+"""From whatever a user calls a target to a complete `Target`."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import tvm
+from tvm.target import Target, codegen
+
+from schedlib.environment import thread_count
+from schedlib.errors import SchedlibError, summarize
+
+TargetLike: TypeAlias = Target | Mapping[str, Any] | str | None
+
+_AARCH64_BOARD = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "num-cores": 4}
+BOARDS: dict[str, dict[str, Any]] = {
+    "pi3": {
+        "kind": "llvm",
+        "mtriple": "armv7l-linux-gnueabihf",
+        "mcpu": "cortex-a53",
+        "mattr": ["+neon"],
+        "mfloat-abi": "hard",
+        "num-cores": 4,
+    },
+    "pi4": {**_AARCH64_BOARD, "mcpu": "cortex-a72"},
+    "pi5": {**_AARCH64_BOARD, "mcpu": "cortex-a76"},
+}
+_ASSUMED_BOARD_CORES = 4
+# A hypervisor may hide these from a CPU model that has them.
+_MASKABLE_FEATURES = ("avx", "avx2", "fma", "avx512f", "avx512vnni", "avxvnni")
+
+
+def resolve_target(target: TargetLike = None) -> Target:
+    """A `Target` with its missing facts (CPU model, cores, GPU limits) filled in.
+
+    Takes a `Target`, a dict, a tag, a board's short name (`"pi4"`) or an old-style string
+    (`"llvm -mcpu=znver3 -num-cores 2"`). `None` means `Target.current()`, else this machine.
+    """
+    config = target_config(target)
+    if config["kind"] == "llvm":
+        _complete_cpu(config)
+    return _make_target(config)
+
+
+def resolve_remote_target(target: TargetLike) -> Target:
+    """The same for a target that is not this machine, so that no fact is taken from here."""
+    if target is None and Target.current(allow_none=True) is None:
+        return resolve_target()
+    config = target_config(target)
+    if config["kind"] == "llvm":
+        if "num-cores" not in config:
+            raise SchedlibError(
+                "A remote CPU target must say how many cores it has. Add -num-cores, "
+                f"or use one of {', '.join(BOARDS)}."
+            )
+        if "mattr" not in config and is_native(config["mtriple"]):
+            config.setdefault("mcpu", "generic")
+    return resolve_target(config)
+
+
+def target_config(target: TargetLike) -> dict[str, Any]:
+    """The facts that the user gave, checked, and nothing more."""
+    if target is None:
+        target = Target.current(allow_none=True) or "llvm"
+    if isinstance(target, str):
+        target = _parse(target.strip())
+    if isinstance(target, Mapping):
+        target = _make_target(dict(target))
+    if not isinstance(target, Target):
+        raise SchedlibError(
+            f"target must be a Target, a dict or a string, not {type(target).__name__}. "
+            "Leave it out to use this machine."
+        )
+    return dict(json.loads(str(target)))
+
+
+def is_cpu(target: Target) -> bool:
+    return bool(target.kind.name == "llvm")
+
+
+def architecture(triple: str) -> str:
+    """One name for each instruction set: x86_64, aarch64, arm, riscv64, ..."""
+    name = triple.partition("-")[0]
+    if name in ("arm64", "aarch64"):
+        return "aarch64"
+    return "arm" if name.startswith(("arm", "thumb")) else name
+
+
+def is_native(triple: str) -> bool:
+    return architecture(triple) == architecture(codegen.llvm_get_system_triple())
+
+
+def missing_here(target: Target) -> str:
+    """What this machine lacks to run a CPU target's code, or ""."""
+    if not is_native(target.attrs["mtriple"]):
+        return f"the {architecture(target.attrs['mtriple'])} architecture"
+    return ", ".join(_hidden_features(target_config(target)))
+
+
+def target_key(target: Target) -> str:
+    """The facts that decide whether a measurement carries over, as a string that resolves again."""
+    attrs = target.attrs
+    names = ("mtriple", "mcpu", "mattr", "mfloat-abi", "num-cores", "arch")
+    facts = {name: attrs[name] for name in names if name in attrs}
+    if "mattr" in facts:
+        facts["mattr"] = ",".join(sorted(facts["mattr"]))
+    if "mtriple" in facts:
+        machine, *system = facts["mtriple"].split("-")
+        if "linux" in system:  # The vendor field says only who built the compiler.
+            facts["mtriple"] = "-".join([machine, *system[system.index("linux") :]])
+    return " ".join([target.kind.name, *(f"-{k}={v}" for k, v in facts.items() if v != "")])
+
+
+def _parse(text: str) -> Target | dict[str, Any]:
+    if text in BOARDS:
+        return BOARDS[text]
+    try:
+        kind, *options = shlex.split(text) or [""]
+        if kind not in Target.list_kinds():
+            return Target(text)  # A tag, or JSON.
+    except (ValueError, RuntimeError, TypeError) as error:
+        raise SchedlibError(
+            f"Unknown target {text!r}. Give a kind with options ('llvm -mcpu=znver3', "
+            f"'cuda -arch=sm_80'), one of TVM's tags, or one of {', '.join(BOARDS)}."
+        ) from error
+    config: dict[str, Any] = {"kind": kind}
+    types = Target("llvm").kind.options | _make_target({"kind": kind}).kind.options
+    while options:
+        name, equals, value = options.pop(0).lstrip("-").partition("=")
+        if not equals:
+            value = options.pop(0) if options and not options[0].startswith("-") else "1"
+        config[name] = _option_value(value, types.get(name, "str"))
+    return config
+
+
+def _option_value(text: str, option_type: str) -> Any:
+    if option_type.startswith("Array"):
+        return text.split(",")
+    if option_type == "bool":
+        return text.lower() in ("1", "true")
+    return int(text) if option_type == "int" and text.isdigit() else text
+
+
+def _make_target(config: dict[str, Any]) -> Target:
+    if config.get("mcpu") == "native":
+        config["mcpu"] = codegen.llvm_get_system_cpu()
+    try:
+        if config.get("kind") == "llvm" and "mcpu" in config:
+            _check_cpu_name(config)
+        return Target(config)
+    except (ValueError, RuntimeError, TypeError) as error:
+        raise SchedlibError(f"Bad target {config}: {summarize(error)}") from error
+
+
+def _check_cpu_name(config: dict[str, Any]) -> None:
+    """LLVM would fall back to a generic CPU, and the code would be slow for no visible reason."""
+    triple = config.get("mtriple", codegen.llvm_get_system_triple())
+    if config["mcpu"] != "generic" and not codegen.llvm_is_valid_cpu(config["mcpu"], triple):
+        raise SchedlibError(
+            f"LLVM knows no CPU {config['mcpu']!r} for {triple}. Check -mcpu, "
+            "and give -mtriple for another architecture."
+        )
+
+
+def _complete_cpu(config: dict[str, Any]) -> None:
+    native = is_native(config["mtriple"])
+    if native and "mcpu" not in config and "mattr" not in config:
+        config["mcpu"] = codegen.llvm_get_system_cpu()
+        if hidden := _hidden_features(config):
+            config["mattr"] = [f"-{feature}" for feature in hidden]
+    config.setdefault("num-cores", thread_count() if native else _ASSUMED_BOARD_CORES)
+    if config["num-cores"] < 1:
+        raise SchedlibError(f"num-cores must be at least 1, not {config['num-cores']}.")
+
+
+def _hidden_features(config: dict[str, Any]) -> list[str]:
+    present = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
+    promised = codegen.llvm_get_cpu_features(Target(config))
+    return [f for f in _MASKABLE_FEATURES if f in promised and not present.get(f, True)]

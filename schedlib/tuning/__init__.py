@@ -1,0 +1,1 @@
+"""Searching a schedule's knobs: propose, build, check, time, store."""

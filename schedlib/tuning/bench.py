@@ -1,0 +1,146 @@
+"""Setting up the workers, the toolchain and the device, and proving that they work together."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import tvm
+from tvm import ir, te, tirx
+from tvm.support import cc
+from tvm.target import Target
+
+from schedlib.environment import thread_count, usable_cores
+from schedlib.errors import SchedlibError, summarize, warn
+from schedlib.rules.recipe import first_fit
+from schedlib.rules.registry import AUTO, builtin_rule
+from schedlib.schedules.program import function_of
+from schedlib.target import is_cpu, missing_here
+from schedlib.tuning import device
+from schedlib.tuning.budget import Budget
+from schedlib.tuning.builder import Library, Toolchain, build
+from schedlib.tuning.runners import LocalRunner, RemoteRunner, Run, Runner
+from schedlib.tuning.tracker import Tracker
+from schedlib.tuning.verification import Answer, Exam
+from schedlib.tuning.workers import CallFailed, Pool, Worker
+
+_MAX_BUILDERS = 16
+_BUILD_SECONDS = 60
+_PROBE_SECONDS = 4
+
+
+@dataclass(frozen=True)
+class Bench:
+    target: Target
+    toolchain: Toolchain
+    builders: Pool
+    runner: Runner
+
+    def build(self, jobs: list[tuple[tirx.PrimFunc, list[int]]]) -> list[Library | CallFailed]:
+        """Each scheduled function, with its constant parameters, built in parallel."""
+
+        def one(worker: Worker, job: tuple[int, str]) -> tuple[int, Library | CallFailed]:
+            index, func = job
+            try:
+                arguments = (func, jobs[index][1], self.toolchain)
+                return index, worker.call(build, *arguments, timeout=_BUILD_SECONDS)
+            except CallFailed as failure:
+                return index, failure
+
+        built = dict(self.builders.map(one, enumerate(ir.save_json(func) for func, _ in jobs)))
+        return [built[index] for index in range(len(jobs))]
+
+
+@contextmanager
+def open_bench(
+    target: Target,
+    tracker: Tracker | None,
+    cross_compiler: str | None,
+    vector_math: bool,
+    budget: Budget,
+) -> Iterator[Bench]:
+    linker = _linker(cross_compiler, remote=tracker is not None)
+    toolchain = Toolchain(str(target), linker, vector_math)
+    builder_count = int(min(usable_cores(), _MAX_BUILDERS, max(budget.trials, 1)))
+    with ExitStack() as stack:
+        if tracker is None:
+            _check_local(target)
+            builders = stack.enter_context(Pool(builder_count, budget))
+            runner: Runner = LocalRunner(builders, target)
+        else:
+            tracker.check_key()
+            remote = stack.enter_context(Pool(1, budget))
+            runner = RemoteRunner(tracker, remote, target, budget)
+            _probe(runner, remote, tracker, target, toolchain)
+            remote.grow(tracker.count_servers())
+            builders = stack.enter_context(Pool(builder_count, budget))
+        yield Bench(target, toolchain, builders, runner)
+
+
+def _linker(cross_compiler: str | None, remote: bool) -> str | None:
+    if cross_compiler is not None:
+        if not isinstance(cross_compiler, str) or not shutil.which(cross_compiler):
+            raise SchedlibError(f"The cross-compiler {cross_compiler!r} is not on the PATH.")
+        return cross_compiler
+    if not remote and not cc.get_cc():
+        raise SchedlibError("Tuning needs a C compiler to link with. Install gcc or clang.")
+    return None if remote else str(cc.get_cc())
+
+
+def _check_local(target: Target) -> None:
+    if not is_cpu(target):
+        if not tvm.runtime.device(target.get_target_device_type(), 0).exist:
+            raise SchedlibError(
+                f"This machine has no {target.kind.name} device. Give rpc_key to tune on another."
+            )
+    elif missing := missing_here(target):
+        raise SchedlibError(
+            f"This machine cannot run code for the target: it lacks {missing}. "
+            "Give rpc_key to tune on a device that can."
+        )
+    else:
+        _check_threads(target, thread_count(), "This machine")
+
+
+def _check_threads(target: Target, threads: int, who: str) -> None:
+    if is_cpu(target) and threads < int(target.attrs["num-cores"]):
+        warn(
+            f"{who} runs {threads} threads, but the target has {target.attrs['num-cores']} cores, "
+            "so times will mislead. Set TVM_NUM_THREADS there, or num-cores in the target."
+        )
+
+
+def _probe(
+    runner: RemoteRunner, pool: Pool, tracker: Tracker, target: Target, toolchain: Toolchain
+) -> None:
+    """Run y = x² + x, vectorized for the target, so that a missing instruction shows now."""
+    x = te.placeholder((256,), "float32")
+    func = te.create_prim_func([x, te.compute(x.shape, lambda i: x[i] * x[i] + x[i])])
+    values = np.arange(256, dtype="float32")
+    exam = Exam([values, -values], {1: Answer(values * values + values, 0, 0)})
+    scheduled = function_of(first_fit([builtin_rule(AUTO, target)], func, target, {}).sch)
+    try:
+        library = build(ir.save_json(scheduled), [], toolchain)
+    except RuntimeError as error:
+        raise SchedlibError(
+            f"A trivial function for the target does not link with {toolchain.linker}: "
+            f"{summarize(error)}. Check that it is a compiler for the target's architecture."
+        ) from error
+    worker = pool.workers[0]
+    worker.wait_until_ready()
+    server = tracker.request(_PROBE_SECONDS)
+    if server is None:
+        raise SchedlibError(f"Every server under the key {tracker.key!r} is busy or hung.")
+    try:
+        run = Run(None, exam, device.probe, (library,), _PROBE_SECONDS)
+        mistake, threads = runner.attempt(worker, run, server)
+    except CallFailed as failure:
+        mistake, threads = str(failure), 0
+    if mistake:
+        raise SchedlibError(
+            f"A trivial function built for the target does not run on {tracker.key!r}: {mistake}. "
+            "Check the target's -mtriple and -mcpu, and give cross_compiler if the device has no "
+            "compiler of its own."
+        )
+    _check_threads(target, threads, f"The server under {tracker.key!r}")

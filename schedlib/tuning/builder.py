@@ -1,0 +1,46 @@
+"""From a scheduled function to a library that can be sent to a runner. Called in a worker."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import tvm
+from tvm import ir
+from tvm.support import cc
+from tvm.target import Target
+
+from schedlib.finishing import finish
+from schedlib.finishing.constants import hoist_packing
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    target: str  # as JSON
+    linker: str | None  # None leaves the linking to the device
+    vector_math: bool
+
+
+@dataclass(frozen=True)
+class Library:
+    """`main`, and a `pack_N` for each parameter N that `main` takes packed."""
+
+    contents: bytes
+    suffix: str
+    packed: dict[int, tuple[list[int], str]]  # the shape and type of each such parameter
+
+
+def build(serialized: str, constants: list[int], toolchain: Toolchain) -> Library:
+    target = Target(toolchain.target)
+    hoisted = hoist_packing(ir.load_json(serialized), constants)
+    functions = {f"pack_{position}": func for position, func in hoisted.packers.items()}
+    functions["main"] = finish(hoisted.func, target, toolchain.vector_math)
+    mod = ir.IRModule({name: f.with_attr("global_symbol", name) for name, f in functions.items()})
+    executable = tvm.compile(mod, target)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "candidate.so" if toolchain.linker else "candidate.tar")
+        if toolchain.linker:
+            executable.export_library(path, fcompile=cc.create_shared, cc=toolchain.linker)
+        else:
+            executable.export_library(path)
+        packed = {position: hoisted.packed_type(position) for position in hoisted.packers}
+        return Library(path.read_bytes(), path.suffix, packed)

@@ -1,0 +1,127 @@
+"""Where candidates run: on this machine, or on every server under an RPC key."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, Protocol, TypeVar
+
+from tvm.target import Target
+
+from schedlib.errors import SchedlibError
+from schedlib.target import is_cpu
+from schedlib.tuning.budget import Budget, OutOfTime
+from schedlib.tuning.device import Place, keep_exam
+from schedlib.tuning.tracker import Tracker
+from schedlib.tuning.verification import Exam
+from schedlib.tuning.workers import CallFailed, CallTimedOut, Pool, Worker
+
+Tag = TypeVar("Tag")
+_SEND_SECONDS = 120
+# A slow wireless link, and a small board that has to link the library itself.
+_LINK_BYTES_A_SECOND = 500_000
+_SESSION_SECONDS = 10
+# How long to wait for a server that the tracker lists but never grants.
+_PATIENCE_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Run(Generic[Tag]):
+    """A call to a function of `device`, which takes a `Place` and then `arguments`."""
+
+    tag: Tag
+    exam: Exam
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    timeout: float
+    uploads: int = 1
+
+
+class Runner(Protocol):
+    width: int  # runs that can go on at once
+
+    def run(self, runs: Sequence[Run[Tag]]) -> Iterator[tuple[Tag, Any]]:
+        """Each run's tag with its result, or with the `CallFailed` that it met, as it ends."""
+
+
+class LocalRunner:
+    """One run at a time, in a worker that builds between measurements."""
+
+    width = 1
+
+    def __init__(self, pool: Pool, target: Target):
+        self._pool, self._place = pool, place_of(target)
+
+    def run(self, runs: Sequence[Run[Tag]]) -> Iterator[tuple[Tag, Any]]:
+        for run in runs:
+            for worker in self._pool.workers:
+                worker.wait_until_ready()  # One that is still starting would take a core.
+            worker = self._pool.workers[0]
+            try:
+                _hand_exam(worker, run.exam)
+                result = worker.call(run.function, self._place, *run.arguments, timeout=run.timeout)
+                if getattr(result, "mistake", None):
+                    worker.stop()  # A wrong candidate may have written anywhere.
+            except CallFailed as failure:
+                worker.stop()  # Nor can a GPU or a thread pool be trusted after an error.
+                result = failure
+            yield run.tag, result
+
+
+class RemoteRunner:
+    """A worker for each server, since a call to a dead board can only be ended by a kill."""
+
+    def __init__(self, tracker: Tracker, pool: Pool, target: Target, budget: Budget):
+        self._tracker, self._pool, self._budget = tracker, pool, budget
+        self._place = place_of(target)
+
+    @property
+    def width(self) -> int:
+        return len(self._pool.workers)
+
+    def run(self, runs: Sequence[Run[Tag]]) -> Iterator[tuple[Tag, Any]]:
+        self._pool.grow(self._tracker.count_servers())
+        return self._pool.map(lambda worker, run: (run.tag, self._with_retry(worker, run)), runs)
+
+    def attempt(self, worker: Worker, run: Run[Any], server: tuple[str, int, str]) -> Any:
+        _hand_exam(worker, run.exam)
+        place = replace(self._place, server=server, seconds=run.timeout)
+        return worker.call(run.function, place, *run.arguments, timeout=run.timeout + 1)
+
+    def _with_retry(self, worker: Worker, run: Run[Any]) -> Any:
+        """A lost board and a crashing candidate look alike. Only the candidate fails twice."""
+        traffic = 2 * run.uploads * sum(argument.nbytes for argument in run.exam.arguments)
+        run = replace(run, timeout=run.timeout + _SESSION_SECONDS + traffic / _LINK_BYTES_A_SECOND)
+        failures = []
+        while len(failures) < 2:
+            worker.wait_until_ready()
+            server = self._wait_for_server(run.timeout)
+            try:
+                return self.attempt(worker, run, server)
+            except CallFailed as failure:
+                if self._tracker.still_lists(server):
+                    expired = "session has expired" in str(failure)
+                    failures.append(CallTimedOut(str(failure)) if expired else failure)
+        return failures[0]
+
+    def _wait_for_server(self, longest_run: float) -> tuple[str, int, str]:
+        give_up = time.monotonic() + longest_run + _PATIENCE_SECONDS
+        while self._tracker.count_servers() and time.monotonic() < give_up:
+            if server := self._tracker.request(seconds=1):
+                return server
+            if self._budget.seconds_left <= 0 or self._pool.is_closed:
+                raise OutOfTime
+        raise SchedlibError(
+            f"No server under the key {self._tracker.key!r} answers any more. The results so far "
+            "are saved. Bring one back, and the same call carries on."
+        )
+
+
+def place_of(target: Target) -> Place:
+    cores = int(target.attrs["num-cores"]) if is_cpu(target) else 0
+    return Place(int(target.get_target_device_type()), cores)
+
+
+def _hand_exam(worker: Worker, exam: Exam) -> None:
+    if worker.holds is not exam:
+        worker.call(keep_exam, exam, timeout=_SEND_SECONDS)
+        worker.holds = exam

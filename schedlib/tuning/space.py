@@ -1,0 +1,158 @@
+"""A schedule's knobs as a MetaSchedule search space.
+
+A `ScheduleFn` runs once and only its trace is resampled, which would freeze every branch and
+every computed size in the schedule. So the part of the trace that MetaSchedule resamples holds
+nothing but the knobs, and the schedule itself runs again, as a postprocessor, on each draw.
+"""
+
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tvm import tirx
+from tvm.ir.utils import derived_object
+from tvm.s_tir import Schedule, ScheduleError
+from tvm.s_tir import meta_schedule as ms
+from tvm.s_tir.schedule import Trace
+from tvm.target import Target
+
+from schedlib.errors import DoesNotFit, warn
+from schedlib.rules.recipe import Attempt, first_fit, run_rule, sign
+from schedlib.rules.registry import Rule
+from schedlib.schedules.knobs import Knob, Knobs, Value, Values
+from schedlib.schedules.program import function_of, root_block
+
+# The odds of changing one, two or three knobs at a time. Tile sizes often help only together.
+_KNOBS_A_MUTATION = (0.6, 0.3, 0.1)
+
+Step = Callable[[Schedule], bool]
+
+
+def rule_space(
+    rules: Sequence[Rule], target: Target, pinned: Values
+) -> ms.space_generator.ScheduleFn:
+    """For `ms.tune_tir` and its kind, with TVM's own builder, runner and search."""
+
+    def default_of(func: tirx.PrimFunc) -> Attempt | None:
+        try:
+            return first_fit(rules, func, target, pinned)
+        except DoesNotFit as reason:
+            warn(f"The space leaves a function unscheduled: {reason}.")
+            return None
+
+    def schedule(default: Attempt, sch: Schedule, values: Values) -> None:
+        sign(sch, run_rule(default.rule, sch, Knobs(target, pinned, values)).recipe)
+
+    def generate(sch: Schedule) -> None:
+        _work_on_only_function(sch)
+        if default := default_of(function_of(sch)):
+            sample_knobs(sch, default.questions.space, default.questions.answers)
+            sch.enter_postproc()
+            schedule(default, sch, {})
+
+    def step_for(func: tirx.PrimFunc) -> Step:
+        default = default_of(func)
+
+        def step(sch: Schedule) -> bool:
+            if default is None:
+                return True
+            values = sampled_values(sch.trace, default.questions.space)
+            if not default.questions.allow(values):
+                return False
+            try:
+                _work_on_only_function(sch)
+                schedule(default, sch, values)
+            except (DoesNotFit, ScheduleError):
+                return False  # This draw is invalid, and MetaSchedule takes another.
+            return True
+
+        return step
+
+    return knob_space(generate, step_for, seed=0)
+
+
+def knob_space(
+    generate: Callable[[Schedule], None], step_for: Callable[[tirx.PrimFunc], Step], seed: int
+) -> ms.space_generator.ScheduleFn:
+    """No "from-target" parts: they would import every tensor intrinsic, which takes 25 s."""
+    return ms.space_generator.ScheduleFn(
+        generate,
+        sch_rules=[],
+        postprocs=[RunStep(step_for)],
+        mutator_probs={MutateKnobs(random.Random(seed)): 1.0},
+    )
+
+
+def sample_knobs(sch: Schedule, space: Sequence[Knob], values: Values) -> None:
+    """One sampling instruction a knob, decided as the candidate nearest to its value."""
+    root = root_block(sch)
+    for knob in space:
+        odds, decision = knob.odds(knob.default), knob.nearest(values.get(knob.name, knob.default))
+        choice = sch.sample_categorical(list(range(len(odds))), odds, decision)
+        sch.annotate(root, f"schedlib.knob.{knob.name}", choice)  # An unused sample is dropped.
+
+
+def sampled_values(trace: Trace, space: Sequence[Knob]) -> dict[str, Value]:
+    decisions = [int(trace.decisions[step]) for step in _samples(trace)]
+    return {knob.name: knob.candidates[i] for knob, i in zip(space, decisions, strict=False)}
+
+
+@derived_object
+class RunStep(ms.postproc.PyPostproc):
+    def __init__(self, step_for: Callable[[tirx.PrimFunc], Step], step: Step | None = None):
+        self._step_for, self._step = step_for, step
+
+    def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
+        (func,) = context.mod.functions.values()
+        self._step = self._step_for(func)
+
+    def apply(self, sch: Schedule) -> bool:
+        assert self._step is not None
+        return self._step(sch)
+
+    def clone(self) -> ms.Postproc:
+        return RunStep(self._step_for, self._step)
+
+
+@derived_object
+class MutateKnobs(ms.mutator.PyMutator):
+    """Steps to nearby candidates. The stock mutators never touch a categorical tile size."""
+
+    def __init__(self, chance: random.Random):
+        self._chance = chance
+
+    def _initialize_with_tune_context(self, context: ms.TuneContext) -> None:
+        pass
+
+    def apply(self, trace: Trace, *_: Any) -> Trace | None:
+        trace = trace.simplified(remove_postproc=True)
+        samples = _samples(trace)
+        if not samples:
+            return None
+        priors = [[float(odd) for odd in step.attrs[1]] for step in samples]
+        decisions = dict(trace.decisions)
+        (count,) = self._chance.choices((1, 2, 3), _KNOBS_A_MUTATION)
+        movable = [1 - max(prior) + 1e-6 for prior in priors]
+        for which in set(self._chance.choices(range(len(samples)), movable, k=count)):
+            now, prior = int(decisions[samples[which]]), priors[which]
+            odds = [0 if i == now else 1 / (i - now) ** 2 for i in range(len(prior))]
+            (decisions[samples[which]],) = self._chance.choices(range(len(prior)), odds)
+        return Trace(trace.insts, decisions)
+
+    def clone(self) -> ms.Mutator:
+        return MutateKnobs(self._chance)
+
+
+def _samples(trace: Trace) -> list[Any]:
+    steps = []
+    for step in trace.insts:
+        if step.kind.name == "EnterPostproc":
+            break
+        if step.kind.name == "SampleCategorical":
+            steps.append(step)
+    return steps
+
+
+def _work_on_only_function(sch: Schedule) -> None:
+    if sch.func_working_on is None:
+        sch.work_on(sch.mod.get_global_vars()[0].name_hint)

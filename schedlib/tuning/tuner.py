@@ -1,0 +1,140 @@
+"""The tuning loop: defaults first, then search where the time is, then the finals."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from schedlib.database.journal import Failure, Tried
+from schedlib.database.records import encode_body
+from schedlib.database.work_dir import WorkDir
+from schedlib.errors import summarize
+from schedlib.schedules.program import function_of
+from schedlib.tuning import device
+from schedlib.tuning.bench import Bench
+from schedlib.tuning.budget import Budget, OutOfTime
+from schedlib.tuning.finals import finalists, hold_final, shortest_final
+from schedlib.tuning.progress import Progress
+from schedlib.tuning.runners import Run
+from schedlib.tuning.search import BATCH
+from schedlib.tuning.task import Candidate, Task, prepare_exams
+from schedlib.tuning.workers import CallFailed, CallTimedOut
+
+# The generic space is slow to search, so it is kept for functions that matter this much.
+_GENERIC_SHARE = 0.02
+_FINALS_SHARE = 0.08
+
+
+class Tuner:
+    def __init__(
+        self, tasks: list[Task], bench: Bench, work_dir: WorkDir, budget: Budget, progress: Progress
+    ):
+        self._tasks, self._bench, self._work_dir = tasks, bench, work_dir
+        self._budget, self._progress = budget, progress
+        self._batch = max(BATCH, len(bench.builders.workers), 2 * bench.runner.width)
+        self._trial_seconds = 0.3  # the latest cost of a trial, all told
+        self.failures: list[str] = []
+
+    def run(self) -> None:
+        for_caller = self._budget.reserved
+        with suppress(OutOfTime):
+            self._measure_defaults()
+            while not self._budget.is_spent and (task := self._most_promising()):
+                self._budget.reserved = for_caller + self._finals_cost(task)
+                self._search(task)
+        self._budget.reserved = for_caller
+        with suppress(OutOfTime):
+            for task in sorted(self._tasks, key=lambda task: -task.weight):
+                hold_final(task, self._bench, self._final_seconds(task))
+
+    def _measure_defaults(self) -> None:
+        waiting = [task.baseline for task in self._tasks if not task.is_measured(task.baseline)]
+        while waiting and not self._budget.is_spent:
+            count = int(min(self._batch, self._budget.trials_left))
+            self._measure(waiting[:count])
+            waiting = waiting[count:]
+
+    def _most_promising(self) -> Task | None:
+        """Time goes to each function in proportion to its share of the model's, while it gains."""
+        total = sum(task.weight for task in self._tasks)
+
+        def promise(task: Task) -> float:
+            weight = task.weight or total / len(self._tasks) or 1
+            return weight / (task.spent + 1) / (1 + task.batches_since_gain / 4)
+
+        def is_open(task: Task) -> bool:
+            negligible = task.default is None and 0 < task.weight < _GENERIC_SHARE * total
+            hopeless = task.best_seconds is None and task.batches_since_gain >= 4
+            return not (task.problem or task.is_exhausted or negligible or hopeless)
+
+        return max(filter(is_open, self._tasks), key=promise, default=None)
+
+    def _search(self, task: Task) -> None:
+        start = self._budget.elapsed
+        affordable = self._budget.seconds_left / self._trial_seconds
+        count = int(min(self._batch, self._budget.trials_left, affordable))
+        if count < 1:
+            raise OutOfTime
+        task.batches_since_gain += 1
+        try:
+            candidates = task.next_candidates(count)
+        except RuntimeError as error:
+            if not task.generic:
+                raise
+            task.problem = f"the generic space fails on it: {summarize(error)}"
+            return
+        self._measure(candidates)
+        spent = self._budget.elapsed - start
+        task.spent += spent
+        self._trial_seconds = min(spent / max(len(candidates), 1), 2 * self._trial_seconds)
+
+    def _measure(self, candidates: Sequence[Candidate]) -> None:
+        prepare_exams({candidate.task for candidate in candidates}, self._bench)
+        candidates = [candidate for candidate in candidates if candidate.task.exam]
+        built = self._bench.build([(function_of(c.sch), c.task.constants) for c in candidates])
+        runs = []
+        for candidate, library in zip(candidates, built, strict=True):
+            task = candidate.task
+            if isinstance(library, CallFailed):
+                self._store(candidate, None, "build", str(library))
+            elif task.exam:
+                candidate.library = library
+                arguments = (candidate.library, task.best_seconds)
+                runs.append(Run(candidate, task.exam, device.measure, arguments, task.timeout))
+        for candidate, result in self._bench.runner.run(runs):
+            if isinstance(result, CallFailed):
+                kind: Failure = "timeout" if isinstance(result, CallTimedOut) else "crash"
+                self._store(candidate, None, kind, str(result))
+            elif result.mistake:
+                self._store(candidate, None, "wrong", result.mistake)
+            else:
+                self._store(candidate, result.seconds)
+
+    def _store(
+        self,
+        candidate: Candidate,
+        seconds: float | None,
+        failure: Failure | None = None,
+        cause: str = "",
+    ) -> None:
+        task, trial = candidate.task, candidate.recipe.trial
+        times = [seconds] if seconds else []
+        body = encode_body(candidate.sch.trace, times, task.target, task.workload)
+        task.add(candidate, self._work_dir.add_record(task.workload, body))
+        self._work_dir.note(Tried(trial, round(self._trial_seconds, 3), failure, cause))
+        self._budget.trials_done += 1
+        if failure:
+            self.failures.append(f"{failure}: {cause}")
+        elif candidate.library:
+            task.libraries[trial] = candidate.library
+            wanted = {record.trial for record in finalists(task)}
+            task.libraries = {t: library for t, library in task.libraries.items() if t in wanted}
+        timed = [task for task in self._tasks if task.best_seconds and task.default_seconds]
+        default = sum(sum(t.calls.values()) * (t.default_seconds or 0) for t in timed)
+        self._progress.show(sum(t.weight for t in timed), default, len(self.failures))
+
+    def _final_seconds(self, task: Task) -> float:
+        share = task.weight / (sum(task.weight for task in self._tasks) or 1)
+        return min(_FINALS_SHARE * min(self._budget.seconds, 2 * self._budget.elapsed) * share, 3)
+
+    def _finals_cost(self, next_task: Task) -> float:
+        searched = [task for task in self._tasks if task.spent or task is next_task]
+        return sum(max(self._final_seconds(task) + 0.2, shortest_final(task)) for task in searched)
