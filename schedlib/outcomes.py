@@ -13,8 +13,8 @@ from schedlib.errors import DoesNotFit
 from schedlib.finishing import finish
 from schedlib.modules import with_functions
 from schedlib.report import Row, with_row
-from schedlib.rules.recipe import Attempt, first_fit, with_constants
-from schedlib.rules.registry import AUTO, Rule, find_rules
+from schedlib.rules.recipe import Attempt, Recipe, first_fit, with_constants
+from schedlib.rules.registry import AUTO, GENERIC, Rule, find_rules
 from schedlib.schedules.knobs import Values
 from schedlib.schedules.program import function_of
 from schedlib.target import target_key
@@ -59,20 +59,15 @@ def unscheduled(func: tirx.PrimFunc, reason: str) -> Outcome:
 
 
 def by_record(func: tirx.PrimFunc, records: Sequence[Record], work_dir: WorkDir) -> Outcome | None:
-    """The best of `records` that replays."""
-    for record in work_dir.journal.rank(records):
-        if (sch := work_dir.replay(record)) is None:
-            continue
-        recipe = record.recipe
-        reason = "no candidate beat the default" if recipe and recipe.default else ""
-        seconds = work_dir.journal.seconds(record)
-        if recipe and recipe.default and len(sch.trace.insts) <= 2:  # Only its signature.
-            return Outcome(
-                func, Row("", "unscheduled", None, "no schedule made it faster", {}, seconds)
-            )
-        row = Row("", "tuned", record.schedule, reason, recipe.knobs if recipe else {}, seconds)
-        return Outcome(_transplant(function_of(sch), func), row)
-    return None
+    if (best := work_dir.best(records)) is None:
+        return None
+    record, sch = best
+    recipe, seconds = record.recipe or Recipe(record.schedule), work_dir.journal.seconds(record)
+    if recipe.default and recipe.schedule == GENERIC:
+        return Outcome(func, Row("", "unscheduled", None, "no schedule made it faster", {}, seconds))
+    reason = "no candidate beat the default" if recipe.default else ""
+    row = Row("", "tuned", recipe.schedule, reason, recipe.knobs, seconds)
+    return Outcome(_transplant(function_of(sch), func), row)
 
 
 def loaded(

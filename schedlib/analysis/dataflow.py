@@ -49,15 +49,16 @@ def epilogue_of(stages: Sequence[Stage], anchor: Stage) -> list[Member]:
     """The elementwise stages that can finish each of `anchor`'s elements as soon as it is ready."""
     later = stages[stages.index(anchor) + 1 :]
     members = [Member(anchor, {axis: axis for axis in anchor.spatial})]
-    unfinished: set[ir.Var] = set()
+    # TVM moves a block into a loop only if all of its producers are there.
+    elsewhere = {buffer for stage in stages[: stages.index(anchor)] for buffer in stage.outputs}
     for stage in later:
         axes = None
-        if not stage.is_reduction and not stage.inputs & unfinished:
+        if not stage.is_reduction and not stage.inputs & elsewhere:
             axes = _aligned_axes(members, stage)
         if axes is not None and len(axes) == len(anchor.spatial) == len(stage.spatial):
             members.append(Member(stage, axes))
         else:
-            unfinished |= stage.outputs
+            elsewhere |= stage.outputs
     return members[1:]
 
 

@@ -2,7 +2,7 @@
 
 from tvm import ir, tirx
 
-from schedlib.analysis.ir import find, statements, substitute, variables
+from schedlib.analysis.ir import find, same, statements, substitute, variables
 from schedlib.analysis.stages import Access, Stage
 
 Combiner = type[tirx.Add] | type[tirx.Max] | type[tirx.Min]
@@ -64,8 +64,12 @@ def can_spread_over_lanes(stage: Stage) -> bool:
 def is_contraction(stage: Stage) -> bool:
     """Whether a stage sums products of two or more operands, and reuses at least one of them."""
     parts = split_updates(stage.block.body) if stage.is_reduction else None
-    if not parts or not all(combiner is tirx.Add and find(t, tirx.Mul) for combiner, t in parts):
+    if not parts or stage.is_costly:
         return False
+    if not all(combiner is tirx.Add and _products(term) for combiner, term in parts):
+        return False
+    if all(same(product.a, product.b) for _, term in parts for product in _products(term)):
+        return False  # A sum of squares, as in a norm.
     summed = set(stage.reduced)
     operands = [read for read in stage.reads if read.axes & summed or not summed]
     reused = any(set(stage.spatial) - operand.axes for operand in operands)
@@ -94,11 +98,12 @@ def multiplications(stage: Stage) -> int:
     parts = split_updates(stage.block.body)
     if parts is None:
         return 2 * len(stage.writes)
-    return sum(max(_products(term), 1) for _, term in parts)
+    return sum(max(len(_products(term)), 1) for _, term in parts)
 
 
-def _products(term: ir.Expr) -> int:
-    return sum(bool(find(product, ir.TensorLoad)) for product in find(term, tirx.Mul))
+def _products(term: ir.Expr) -> list[ir.Expr]:
+    """The multiplications of data, as against those in indices."""
+    return [product for product in find(term, tirx.Mul) if find(product, ir.TensorLoad)]
 
 
 def _loads(expr: ir.Expr, buffer: ir.Var) -> bool:

@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -94,6 +94,13 @@ class WorkDir:
         except (ValueError, TypeError, RuntimeError, LookupError) as error:
             self.record_file.skip(line.number, f"its trace no longer replays ({summarize(error)})")
             return None
+
+    def best(self, records: Iterable[Record]) -> tuple[Record, Schedule] | None:
+        """The best of `records` that replays."""
+        for record in self.journal.rank(records):
+            if (sch := self.replay(record)) is not None:
+                return record, sch
+        return None
 
     def add_record(self, workload: Workload, body: bytes) -> Record:
         """Append a record, and its workload if that is new. Both are on disk on return."""

@@ -15,6 +15,7 @@ from schedlib.database.lines import Line, LineFile
 from schedlib.errors import summarize
 
 _LINE = msgspec.json.Decoder(tuple[str, str])
+_LENGTH_BYTES = 8  # TVM puts a length ahead of the text that it encodes.
 Signature = tuple[tuple[str, tuple[int | None, ...]], ...]
 
 
@@ -30,7 +31,8 @@ class Workload:
         bare = _bare(func).with_attr({"global_symbol": "main", "tirx.noalias": True})
         bare = bare.with_attr("s_tir", True) if "s_tir" in func.attrs else bare
         mod = ir.IRModule({"main": bare})
-        payload = base64.b64encode(ir.save_json(mod).encode()).decode()
+        graph = ir.save_json(mod).encode()
+        payload = base64.b64encode(len(graph).to_bytes(_LENGTH_BYTES, "little") + graph).decode()
         shash = str(tvm_ffi.structural_hash(mod) % 2**64)
         return cls(
             bare, json.dumps([shash, payload], separators=(",", ":")).encode(), _digest(payload)
@@ -66,7 +68,7 @@ def read_workload(file: LineFile, line: Line) -> Workload | None:
     if fields is None:
         return None
     try:
-        graph = base64.b64decode(fields[1], validate=True)
+        graph = base64.b64decode(fields[1], validate=True)[_LENGTH_BYTES:]
         file.check_depth(line.number, graph)
         mod = ir.load_json(graph.decode())
         (func,) = prim_funcs(mod).values()

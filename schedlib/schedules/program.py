@@ -53,12 +53,20 @@ class Program:
     def loops(self, stage: Stage) -> dict[Axis, LoopRV]:
         """The loop of each axis of a stage that has not been touched."""
         loops = self.sch.get_loops(self.blocks[stage])
-        return {axis: loops[axis.depth] for axis in stage.axes}
+        return self._tidied({axis: loops[axis.depth] for axis in stage.axes})
 
     def moved_loops(self, stage: Stage) -> dict[Axis, LoopRV]:
         """The same after `compute_at` with unit loops kept, which makes one for each variable."""
         own = self.sch.get_loops(self.blocks[stage])[-len(stage.block.iter_vars) :]
-        return {axis: own[axis.position] for axis in stage.axes}
+        axes = sorted(stage.axes, key=lambda axis: axis.position)
+        return self._tidied({axis: own[axis.position] for axis in axes})
+
+    def _tidied(self, loops: dict[Axis, LoopRV]) -> dict[Axis, LoopRV]:
+        """Output loops first, and loops of extent 1 ahead of their kind, out of a fuse's way."""
+        order = sorted(loops, key=lambda axis: (axis.is_reduction, axis.size > 1))
+        if order != list(loops):
+            self.sch.reorder(*(loops[axis] for axis in order))
+        return {axis: loops[axis] for axis in order}
 
     @cached_property
     def producers(self) -> dict[ir.Var, Stage]:

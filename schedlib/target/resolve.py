@@ -72,7 +72,10 @@ def target_config(target: TargetLike) -> dict[str, Any]:
             f"target must be a Target, a dict or a string, not {type(target).__name__}. "
             "Leave it out to use this machine."
         )
-    return dict(json.loads(str(target)))
+    config = dict(json.loads(str(target)))
+    if config["kind"] == "llvm":
+        config.setdefault("mtriple", codegen.llvm_get_system_triple())
+    return config
 
 
 def is_cpu(target: Target) -> bool:

@@ -15,9 +15,9 @@ from tvm import rpc
 from schedlib.tuning.builder import Library
 from schedlib.tuning.verification import Exam
 
-_SAMPLE_MILLISECONDS = 8
-# A candidate that is this many times slower than the best is not worth timing with care.
-_HOPELESS = 3
+_SAMPLE_SECONDS = 0.005
+# Against the default: past the first ratio one sample is enough, and past the second, no ratio.
+_PROMISING, _HOPELESS = 1.2, 3
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 25
 
 
@@ -37,6 +37,12 @@ class Place:
     seconds: float = 0  # after which the server ends the session itself
 
 
+@dataclass(frozen=True)
+class Yardstick:
+    library: Library
+    seconds: float
+
+
 _exams: list[Exam] = []
 
 
@@ -45,30 +51,40 @@ def keep_exam(exam: Exam) -> None:
     _exams[:] = [exam]
 
 
-def measure(place: Place, library: Library, best: float | None) -> Verdict:
-    kernel = _Kernel(_Session(place), library)
-    start = time.perf_counter()
-    mistake = kernel.check()
-    if mistake:
+def measure(place: Place, library: Library, yardstick: Yardstick | None) -> Verdict:
+    """Check a candidate, then time it in turns with the default.
+
+    A machine's speed drifts by more than good candidates differ, and boards differ from each
+    other. So a candidate's time is its ratio to the default, times the default's own time.
+    """
+    session = _Session(place)
+    kernel = _Kernel(session, library)
+    if mistake := kernel.check():
         return Verdict(None, mistake)
-    slow = best is not None and kernel.first_run > max(_HOPELESS * best, 0.02)
-    if slow and place.server is None and time.perf_counter() - start > 1:
-        return Verdict(kernel.first_run)
-    return Verdict(min(kernel.time(repeat=1 if slow else 3)))
+    first = kernel.time(kernel.first_run)
+    if yardstick is None:
+        return Verdict(median([first, kernel.time(first), kernel.time(first)]))
+    if first > _HOPELESS * yardstick.seconds:
+        return Verdict(first)
+    default = _Kernel(session, yardstick.library)
+    ratios = [first / default.time(yardstick.seconds)]
+    if ratios[0] < _PROMISING:
+        ratios += [kernel.time(first) / default.time(yardstick.seconds) for _ in range(2)]
+    return Verdict(median(ratios) * yardstick.seconds)
 
 
 def compare(place: Place, libraries: list[Library], seconds: float) -> list[Verdict]:
-    """Time finalists in turns, so that a change in the machine's speed falls on all alike."""
+    """Check finalists again, and time them in turns for about `seconds`."""
     session = _Session(place)
     kernels = [_Kernel(session, library) for library in libraries]
     mistakes = [kernel.check() for kernel in kernels]
-    rounds: list[list[float]] = []
     stop = time.monotonic() + seconds
+    rounds = [[kernel.time(kernel.first_run) for kernel in kernels]]
     while len(rounds) < _FEWEST_ROUNDS or (len(rounds) < _MOST_ROUNDS and time.monotonic() < stop):
-        rounds.append([kernel.time(repeat=1)[0] for kernel in kernels])
+        rounds.append([kernel.time(t) for kernel, t in zip(kernels, rounds[-1], strict=True)])
     times = np.array(rounds)
-    speeds = times.mean(axis=1, keepdims=True)
-    typical = np.median(times / speeds, axis=0) * median(speeds.flat)
+    pace = times.mean(axis=1, keepdims=True)
+    typical = np.median(times / pace, axis=0) * median(pace.flat)
     return [Verdict(None if m else float(t), m) for t, m in zip(typical, mistakes, strict=True)]
 
 
@@ -87,6 +103,9 @@ class _Session:
             self.device = self._remote.device(place.device_type, 0)
         if 0 < place.cores < self.threads():
             self._function("runtime.config_threadpool")(1, place.cores)
+        self.arguments = [
+            tvm.runtime.empty(a.shape, str(a.dtype), self.device) for a in _exams[0].arguments
+        ]
 
     def threads(self) -> int:
         return int(self._function("runtime.NumThreads")())
@@ -108,26 +127,32 @@ class _Session:
 
 
 class _Kernel:
-    """A loaded library with fresh arguments, so that no candidate can spoil another's."""
-
     def __init__(self, session: _Session, library: Library):
-        self._device, self._module = session.device, session.load(library)
-        self._arguments = [tvm.runtime.tensor(a, self._device) for a in _exams[0].arguments]
-        for position, (shape, dtype) in library.packed.items():
-            packed = tvm.runtime.tensor(np.zeros(shape, dtype), self._device)
-            self._module[f"pack_{position}"](self._arguments[position], packed)
-            self._arguments[position] = packed
+        self._session, self._module = session, session.load(library)
+        self._packed = {
+            position: tvm.runtime.tensor(np.zeros(*layout), session.device)
+            for position, layout in library.packed.items()
+        }
+        self._arguments = [self._packed.get(i, a) for i, a in enumerate(session.arguments)]
+        self._pack()
         self.first_run = 0.0
 
     def check(self) -> str | None:
+        """Run on fresh inputs and poisoned outputs, so that no earlier run can help or harm."""
+        for tensor, values in zip(self._session.arguments, _exams[0].arguments, strict=True):
+            tensor.copyfrom(values)
+        self._pack()
         start = time.perf_counter()
         self._module["main"](*self._arguments)
-        self._device.sync()
+        self._session.device.sync()
         self.first_run = time.perf_counter() - start
         return _exams[0].mistake(lambda position: self._arguments[position].numpy())
 
-    def time(self, repeat: int) -> list[float]:
-        timer = self._module.time_evaluator(
-            "main", self._device, number=1, repeat=repeat, min_repeat_ms=_SAMPLE_MILLISECONDS
-        )
-        return list(timer(*self._arguments).results)
+    def time(self, estimate: float) -> float:
+        number = max(round(_SAMPLE_SECONDS / estimate), 1)
+        timer = self._module.time_evaluator("main", self._session.device, number)
+        return max(float(timer(*self._arguments).mean), 1e-9)
+
+    def _pack(self) -> None:
+        for position, packed in self._packed.items():
+            self._module[f"pack_{position}"](self._session.arguments[position], packed)

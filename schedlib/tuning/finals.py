@@ -35,7 +35,7 @@ def hold_final(task: Task, bench: Bench, seconds: float) -> None:
     if len(entrants) < 2 or (not task.has_news and journal.is_judged(journal.rank(entrants)[0])):
         return
     prepare_exams({task}, bench)
-    _build_from_earlier_runs(task, entrants, bench)
+    build_from_earlier_runs(task, entrants, bench)
     trials = [record.trial for record in entrants if record.trial in task.libraries]
     if task.exam is None or len(trials) < 2:
         return
@@ -53,7 +53,7 @@ def hold_final(task: Task, bench: Bench, seconds: float) -> None:
     task.work_dir.note(Final(min(scores, key=scores.__getitem__, default=""), times))
 
 
-def _build_from_earlier_runs(task: Task, entrants: list[Record], bench: Bench) -> None:
+def build_from_earlier_runs(task: Task, entrants: list[Record], bench: Bench) -> None:
     missing = [record for record in entrants if record.trial not in task.libraries]
     replayed = {r.trial: sch for r in missing if (sch := task.work_dir.replay(r)) is not None}
     built = bench.build([(function_of(sch), task.constants) for sch in replayed.values()])

@@ -21,6 +21,7 @@ from schedlib.schedules.knobs import Knobs, Values
 from schedlib.target import target_key
 from schedlib.tuning.bench import Bench
 from schedlib.tuning.builder import Library
+from schedlib.tuning.device import Yardstick
 from schedlib.tuning.search import BATCH, GenericSearch, KnobSearch, Proposal, Search
 from schedlib.tuning.verification import Exam, set_exam
 from schedlib.tuning.workers import CallFailed, Worker
@@ -88,6 +89,11 @@ class Task:
     @property
     def default_seconds(self) -> float | None:
         return self._times.get(self.baseline.recipe.trial)
+
+    @property
+    def yardstick(self) -> Yardstick | None:
+        library = self.libraries.get(self.baseline.recipe.trial)
+        return Yardstick(library, self.default_seconds) if library and self.default_seconds else None
 
     @property
     def weight(self) -> float:

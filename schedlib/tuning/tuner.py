@@ -11,7 +11,7 @@ from schedlib.schedules.program import function_of
 from schedlib.tuning import device
 from schedlib.tuning.bench import Bench
 from schedlib.tuning.budget import Budget, OutOfTime
-from schedlib.tuning.finals import finalists, hold_final, shortest_final
+from schedlib.tuning.finals import build_from_earlier_runs, finalists, hold_final, shortest_final
 from schedlib.tuning.progress import Progress
 from schedlib.tuning.runners import Run
 from schedlib.tuning.search import BATCH
@@ -81,6 +81,7 @@ class Tuner:
                 raise
             task.problem = f"the generic space fails on it: {summarize(error)}"
             return
+        build_from_earlier_runs(task, finalists(task)[:1], self._bench)
         self._measure(candidates)
         spent = self._budget.elapsed - start
         task.spent += spent
@@ -97,7 +98,7 @@ class Tuner:
                 self._store(candidate, None, "build", str(library))
             elif task.exam:
                 candidate.library = library
-                arguments = (candidate.library, task.best_seconds)
+                arguments = (library, task.yardstick)
                 runs.append(Run(candidate, task.exam, device.measure, arguments, task.timeout))
         for candidate, result in self._bench.runner.run(runs):
             if isinstance(result, CallFailed):

@@ -1,6 +1,7 @@
 """Cutting a matrix product into blocks that fit the cache and keep every core equally busy."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from schedlib.analysis.stages import volume
 from schedlib.rules.cpu.costs import STREAM_BYTES, Kernel, ceil_div
@@ -53,20 +54,20 @@ class Blocking:
         share = ceil_div(self._row_steps, row_steps) > 4
         return Blocks(row_steps, panels, block_k if block_k < depth else None, share)
 
-    @property
+    @cached_property
     def _row_step(self) -> int:
         return self.tile_m if self.kernel.view.blocked_row is self.kernel.view.row else 1
 
-    @property
+    @cached_property
     def _row_steps(self) -> int:
         axis = self.kernel.view.blocked_row
         return ceil_div(axis.size, self._row_step) if axis else 1
 
-    @property
+    @cached_property
     def _panels(self) -> int:
         return ceil_div(self.kernel.view.columns, self.tile_n)
 
-    @property
+    @cached_property
     def _panel_bytes(self) -> int:
         view = self.kernel.view
         return view.depth * self.tile_n * sum(panel.element_bytes for panel in view.panels)
@@ -93,6 +94,7 @@ class Blocking:
     def _default_task(self, depth_share: float) -> tuple[int, int]:
         """The (row steps, panels) with which the busiest thread finishes first."""
         kernel, view = self.kernel, self.kernel.view
+        batch = volume(view.batch)
         budget = kernel.cpu.l2_bytes * _PANEL_SHARE
         strips = volume(view.outer_rows) * ceil_div(view.rows, self.tile_m)
         strips_in_step = strips / self._row_steps
@@ -109,19 +111,22 @@ class Blocking:
             reused = panels * self._panel_bytes * depth_share if strips > 1 else 0
             return (panels == 1 or reused <= budget) and (waiting <= budget or steps == panels == 1)
 
+        def task_cycles(steps: int, panels: int) -> float:
+            traffic = steps * strips_in_step * strip_bytes + panels * self._panel_bytes
+            return steps * panels * tile + traffic / STREAM_BYTES
+
         def cycles(task: tuple[int, int]) -> float:
+            """TVM gives each thread an equal run of tasks. The first has the fewest short ones."""
             steps, panels = task
-            sizes = [
-                (min(steps, self._row_steps - row), min(panels, self._panels - column))
-                for column in range(0, self._panels, panels)
-                for row in range(0, self._row_steps, steps)
-            ]
-            times = [
-                m * n * tile
-                + (m * strips_in_step * strip_bytes + n * self._panel_bytes) / STREAM_BYTES
-                for m, n in sizes
-            ]
-            return _busiest(times, volume(view.batch), self.threads)
+            down, across = ceil_div(self._row_steps, steps), ceil_div(self._panels, panels)
+
+            def column(width: int) -> float:
+                last = self._row_steps - (down - 1) * steps
+                return (down - 1) * task_cycles(steps, width) + task_cycles(last, width)
+
+            matrix = (across - 1) * column(panels) + column(self._panels - (across - 1) * panels)
+            matrices, rest = divmod(ceil_div(down * across * batch, self.threads), down * across)
+            return matrices * matrix + rest // down * column(panels) + rest % down * task_cycles(*task)
 
         tasks = [(m, n) for n in _parts(self._panels) for m in self._row_options()]
         return min(filter(fits, tasks), key=cycles, default=(1, 1))
@@ -129,12 +134,6 @@ class Blocking:
     def _row_options(self) -> list[int]:
         axis = self.kernel.view.blocked_row
         return _parts(self._row_steps) if axis is None or axis.is_static else [2]
-
-
-def _busiest(times: list[float], repeats: int, threads: int) -> float:
-    """TVM gives each thread an equal run of tasks, and the first thread's has no short ones."""
-    laps, rest = divmod(ceil_div(len(times) * repeats, threads), len(times))
-    return laps * sum(times) + sum(times[:rest])
 
 
 def _parts(extent: int) -> list[int]:

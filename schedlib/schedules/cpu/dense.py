@@ -126,7 +126,8 @@ def _tile(program: Program, view: MatrixView, tiling: Tiling) -> Nest:
     pc = None
     if tiling.block_k and view.blocked_depth:
         pc, depth[view.blocked_depth] = split(sch, depth[view.blocked_depth], tiling.block_k)
-    k = list(depth.values()) or [loop_of(next(a for a in stage.axes if a.is_reduction))]
+    k = [loop_of(axis) for axis in stage.axes if axis.is_reduction and axis not in depth]
+    k += depth.values()
     k_unrolled = []
     if tiling.dot:
         run = len(view.depth_run)

@@ -26,7 +26,8 @@ def schedule_rows(
     loops = program.loops(last.stage)
     shared = [loops.pop(axis) for axis in last.axes.values()]
     shared[-1], row_in_step = split(sch, shared[-1], rows)
-    reorder(sch, *shared, row_in_step, *loops.values())
+    units = [loops.pop(axis) for axis in list(loops) if axis.size == 1 and not axis.is_reduction]
+    reorder(sch, *units, *shared, row_in_step, *loops.values())
     loops[list(last.axes.values())[-1]] = row_in_step
 
     for member in reversed(members[:-1]):
@@ -44,7 +45,7 @@ def schedule_rows(
         if not stage.is_reduction:
             vectorize_map(sch, style, stage, own)
         elif stage.reduced:
-            depth = [own[axis] for axis in stage.reduced]
+            depth = [own[axis] for axis in stage.axes if axis.is_reduction]
             reorder(sch, *(own[axis] for axis in stage.spatial if axis in own), *depth)
             k = fuse(sch, depth)
             sch.decompose_reduction(block, k)

@@ -1,0 +1,95 @@
+"""The networks that the benchmarks run, as ONNX files."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+
+class Builder:
+    """Writes a CNN's nodes. A weight comes from `trained` by name, or else is drawn at random."""
+
+    def __init__(self, trained=None):
+        self.nodes, self.weights, self.trained = [], [], trained
+        self.random = np.random.default_rng(0)
+
+    def node(self, operator, *inputs, **attributes):
+        output = f"{operator}{len(self.nodes)}"
+        self.nodes.append(helper.make_node(operator, inputs, [output], **attributes))
+        return output
+
+    def weight(self, name, drawn):
+        values = self.trained.get(name, drawn) if self.trained else drawn
+        self.weights.append(numpy_helper.from_array(np.float32(values), f"w{len(self.weights)}"))
+        return self.weights[-1].name
+
+    def conv(self, x, ins, outs, size, stride=1, groups=1, name="", gain=1.0):
+        """A convolution and its batch norm."""
+        shape = (outs, ins // groups, size, size)
+        drawn = self.random.standard_normal(shape) * gain / np.prod(shape[1:]) ** 0.5
+        kernel = self.weight(f"{name}.convolution.weight", drawn)
+        x = self.node("Conv", x, kernel, strides=[stride] * 2, pads=[size // 2] * 4, group=groups)
+        centres = {"weight": 1, "bias": 0, "running_mean": 0, "running_var": 1}
+        statistics = [
+            self.weight(f"{name}.normalization.{part}", centre + self.random.uniform(-0.2, 0.2, outs))
+            for part, centre in centres.items()
+        ]
+        return self.node("BatchNormalization", x, *statistics)
+
+    def relu6(self, x):
+        return self.node("Clip", x, self.weight("", 0), self.weight("", 6))
+
+    def classifier(self, x, width, path, name=""):
+        x = self.node("Flatten", self.node("GlobalAveragePool", x))
+        drawn = self.random.standard_normal((1000, width)) / width**0.5
+        weights = self.weight(f"{name}.weight", drawn), self.weight(f"{name}.bias", drawn[:, 0])
+        y = self.node("Gemm", x, *weights, transB=1)
+        graph = helper.make_graph(
+            self.nodes,
+            "network",
+            [helper.make_tensor_value_info("image", TensorProto.FLOAT, [1, 3, 224, 224])],
+            [helper.make_tensor_value_info(y, TensorProto.FLOAT, [1, 1000])],
+            self.weights,
+        )
+        opsets = [helper.make_opsetid("", 17)]
+        onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8), path)
+        return Path(path)
+
+
+def resnet50(folder, trained=None):
+    """v1.5, with its weights named as in microsoft/resnet-50."""
+    net = Builder(trained)
+    x = net.node("Relu", net.conv("image", 3, 64, 7, 2, name="resnet.embedder.embedder"))
+    x, ins = net.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4), 64
+    for stage, count in enumerate((3, 4, 6, 3)):
+        width = 64 << stage
+        for index in range(count):
+            name = f"resnet.encoder.stages.{stage}.layers.{index}"
+            stride = 2 if stage and not index else 1
+            y = net.node("Relu", net.conv(x, ins, width, 1, name=f"{name}.layer.0"))
+            y = net.node("Relu", net.conv(y, width, width, 3, stride, name=f"{name}.layer.1"))
+            y = net.conv(y, width, 4 * width, 1, name=f"{name}.layer.2")
+            if not index:
+                x = net.conv(x, ins, 4 * width, 1, stride, name=f"{name}.shortcut")
+            x, ins = net.node("Relu", net.node("Add", y, x)), 4 * width
+    return net.classifier(x, ins, Path(folder, "resnet50.onnx"), "classifier.1")
+
+
+def mobilenet_v2(folder):
+    net = Builder()
+    x, ins = net.relu6(net.conv("image", 3, 32, 3, 2)), 32
+    stages = [(1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1)]
+    for expansion, outs, count, first_stride in [*stages, (6, 160, 3, 2), (6, 320, 1, 1)]:
+        for index in range(count):
+            wide, stride = ins * expansion, 1 if index else first_stride
+            y = net.relu6(net.conv(x, ins, wide, 1, gain=1.4)) if expansion > 1 else x
+            y = net.conv(net.relu6(net.conv(y, wide, wide, 3, stride, wide, gain=1.4)), wide, outs, 1)
+            x, ins = net.node("Add", x, y) if index else y, outs
+    return net.classifier(net.relu6(net.conv(x, ins, 1280, 1)), 1280, Path(folder, "mobilenet.onnx"))
+
+
+def minilm(_folder):
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))

@@ -1,0 +1,3 @@
+from schedlib.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,104 @@
+"""The `schedlib` command."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+
+import schedlib
+from schedlib.cli import models, work_dirs
+from schedlib.cli.demo import demo
+from schedlib.cli.doctor import doctor
+from schedlib.errors import SchedlibError, SchedlibWarning
+from schedlib.text import printable
+
+_TRACKER_HELP = "HOST:PORT (default: TVM_TRACKER_HOST and TVM_TRACKER_PORT, or loopback)"
+_TARGET_HELP = "such as 'llvm -mcpu=znver3', pi4 or 'cuda -arch=sm_80' (default: this machine)"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", SchedlibWarning)
+            warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
+            options.run(options)
+        sys.stdout.flush()
+    except SchedlibError as error:
+        _complain(f"error: {error}")
+        return 1
+    except KeyboardInterrupt:
+        _complain("interrupted. Any tuning results are saved.")
+        return 130
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _complain(message: str) -> None:
+    print(f"schedlib: {printable(message)}", file=sys.stderr)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="schedlib", description=schedlib.__doc__)
+    parser.add_argument("--version", action="version", version=schedlib.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Callable[..., None], purpose: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=purpose, description=purpose)
+        subparser.set_defaults(run=run)
+        return subparser
+
+    sub = command("demo", demo, "schedule, tune and reload a small network")
+    sub.add_argument("--time-budget", type=float, default=30, metavar="SECONDS")
+    sub.add_argument("--work-dir", help="keep the results here")
+
+    sub = _model_options(command("compile", models.compile_model, "build an ONNX model"))
+    sub.add_argument("-o", "--output", help="a .so, or a .tar of objects (default: MODEL.so)")
+    _model_options(command("tune", models.tune_model, "tune an ONNX model"))
+    _model_options(command("bench", models.bench_model, "time an ONNX model, by function"))
+
+    sub = command("show", work_dirs.show, "list a work dir's best results")
+    sub.add_argument("work_dir")
+    sub.add_argument("--json", action="store_true")
+    sub.add_argument("--trace", action="store_true", help="also give each winner's trace")
+
+    sub = command("merge", work_dirs.merge, "add work dirs' records to another")
+    sub.add_argument("work_dirs", nargs="+", metavar="work_dir")
+    sub.add_argument("-o", "--output", required=True, help="the work dir to add to, or to make")
+
+    sub = command("prune", work_dirs.prune, "keep only the best records of a work dir")
+    sub.add_argument("work_dir")
+    sub.add_argument("--keep", type=int, required=True, metavar="N", help="for each function")
+
+    sub = command("doctor", doctor, "check versions, target, threads, compilers, GPU and tracker")
+    sub.add_argument("--target", help=_TARGET_HELP)
+    sub.add_argument("--rpc-tracker", help=_TRACKER_HELP)
+    return parser
+
+
+def _model_options(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    parser.add_argument("model", metavar="MODEL.onnx")
+    parser.add_argument(
+        "--shape",
+        action="append",
+        default=[],
+        metavar="[NAME=]SIZES",
+        help="such as input=1,3,224,224; a word in place of a size stays symbolic",
+    )
+    parser.add_argument("--target", help=_TARGET_HELP)
+    parser.add_argument("--work-dir", help="where tuning results are kept")
+    parser.add_argument("--time-budget", type=float, metavar="SECONDS", help="tune this long")
+    parser.add_argument("--max-trials", type=int, metavar="N", help="tune this many candidates")
+    parser.add_argument("--rpc-key", help="tune on the RPC servers under this key")
+    parser.add_argument("--rpc-tracker", help=_TRACKER_HELP)
+    parser.add_argument("--cross-compiler", help="link with this, such as aarch64-linux-gnu-gcc")
+    parser.add_argument(
+        "--no-vector-math",
+        dest="vector_math",
+        action="store_false",
+        help="call libm for exp, erf, tanh and sigmoid",
+    )
+    parser.set_defaults(int8=False)
+    return parser

@@ -1,0 +1,58 @@
+"""`schedlib doctor`: what this machine offers, and what it lacks."""
+
+import argparse
+import platform
+import shutil
+from collections.abc import Iterator
+from importlib import metadata
+
+import tvm
+from tvm.support import cc
+
+import schedlib
+from schedlib.environment import thread_count, usable_cores
+from schedlib.errors import SchedlibError
+from schedlib.target import cpu_of, is_cpu, target_key
+from schedlib.text import format_table
+from schedlib.tuning.tracker import Tracker
+
+_CROSS_COMPILERS = ("aarch64-linux-gnu-gcc", "arm-linux-gnueabihf-gcc", "nvcc")
+
+
+def doctor(options: argparse.Namespace) -> None:
+    print(format_table(["check", "finding"], list(_findings(options))))
+
+
+def _findings(options: argparse.Namespace) -> Iterator[tuple[str, str]]:
+    yield "schedlib", f"{schedlib.__version__} on Python {platform.python_version()}"
+    for package in ("apache-tvm", "apache-tvm-ffi", "numpy", "xgboost", "onnx", "onnxruntime"):
+        yield package, _version(package) or _version(f"{package}-cpu") or "not installed"
+    yield "LLVM", str(tvm.target.codegen.llvm_version_major())
+
+    target = schedlib.resolve_target(options.target)
+    yield "target", target_key(target)
+    if is_cpu(target):
+        cpu = cpu_of(target)
+        yield "vectors", f"{cpu.registers} registers of {8 * cpu.vector_bytes} bits"
+        yield "L2 cache", f"{cpu.l2_bytes // 1024} KiB a core"
+    running = tvm.runtime.num_threads()
+    yield "threads", f"{running} running; {thread_count()} wanted; {usable_cores()} usable cores"
+
+    yield "C compiler", cc.get_cc() or "none, and tuning needs one: install gcc or clang"
+    for compiler in _CROSS_COMPILERS:
+        yield compiler, shutil.which(compiler) or "not found"
+    gpu = tvm.cuda(0)
+    yield "GPU", f"{gpu.device_name}, compute {gpu.compute_version}" if gpu.exist else "none found"
+    try:
+        tracker = Tracker(options.rpc_tracker, "any")
+        keys = ", ".join(sorted(key for key, _ in tracker.servers())) or "none"
+        yield "tracker", f"{tracker.address}; servers: {keys}"
+    except SchedlibError as error:
+        yield "tracker", str(error)
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

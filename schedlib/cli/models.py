@@ -1,0 +1,149 @@
+"""`schedlib compile`, `tune` and `bench`."""
+
+import argparse
+import importlib.util
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import tvm
+from tvm import ir, relax
+from tvm.support import cc
+from tvm.target import Target
+
+import schedlib
+from schedlib.calls import optimize
+from schedlib.cli.onnx_model import OnnxModel, load_onnx
+from schedlib.cli.timing import speed_ratio, time_by_function, time_in_turns
+from schedlib.environment import thread_count
+from schedlib.errors import SchedlibError, summarize
+from schedlib.target import is_cpu, missing_here
+from schedlib.text import format_seconds, format_table
+
+DEFAULT_WORK_DIR = "work_dirs/default"
+_AGREEMENT = 1e-3
+
+
+def compile_model(options: argparse.Namespace) -> None:
+    output = Path(options.output or Path(options.model).with_suffix(".so").name)
+    if not output.parent.is_dir() or output.is_dir():
+        raise SchedlibError(f"Cannot write {output}: give a file in a folder that exists.")
+    if output.resolve() == Path(options.model).resolve():
+        raise SchedlibError(f"{output} is the model itself. Give another name to -o.")
+    mod, target = _optimized(_load(options)[1], options)
+    linker = options.cross_compiler
+    if output.suffix != ".tar" and not linker and is_cpu(target) and "architecture" in missing_here(target):
+        raise SchedlibError("Another architecture needs --cross-compiler, or a .tar to link there.")
+    executable = tvm.compile(mod, target)
+    linking = {} if output.suffix == ".tar" else {"fcompile": cc.create_shared, "cc": linker}
+    try:
+        executable.export_library(str(output), **linking)
+    except (RuntimeError, OSError) as error:
+        raise SchedlibError(f"Cannot link {output}: {summarize(error)}") from error
+    print(f"Wrote {output}")
+
+
+def tune_model(options: argparse.Namespace) -> None:
+    print(schedlib.explain(_tune(_load(options)[1], options)))
+
+
+def bench_model(options: argparse.Namespace) -> None:
+    model, mod = _load(options)
+    inputs = model.random_inputs()
+    mod, target = _optimized(mod, options)
+    device = tvm.runtime.device(target.get_target_device_type(), 0)
+    if missing := missing_here(target) if is_cpu(target) else "" if device.exist else "its device":
+        raise SchedlibError(f"bench runs on this machine, which lacks {missing}.")
+    executable = tvm.compile(mod, target)
+    vm = relax.VirtualMachine(executable, device)
+    arguments = [tvm.runtime.tensor(values, device) for values in inputs.values()]
+
+    def ours() -> list[tvm.runtime.Tensor]:
+        result = vm["main"](*arguments)
+        device.sync()
+        return [result] if isinstance(result, tvm.runtime.Tensor) else list(result)
+
+    profile = time_by_function(relax.VirtualMachine(executable, device), device, arguments)
+    print(_profile_table(profile, schedlib.explain(mod)), end="\n\n")
+    peer = _onnx_runtime(model, inputs)
+    times = time_in_turns({"schedlib": ours, **({"ONNX Runtime": peer} if peer else {})})
+    for name, rounds in times.items():
+        print(f"{name}: {format_seconds(median(rounds))} on {thread_count()} threads")
+    if peer:
+        error = max(map(relative_error, (tensor.numpy() for tensor in ours()), peer()))
+        print(f"Speed: {speed_ratio(times, 'schedlib', 'ONNX Runtime'):.2f}× ONNX Runtime's")
+        print(f"Agreement: relative error {error:.1e}")
+        if not error <= _AGREEMENT and not options.int8:
+            raise SchedlibError(f"The outputs differ from ONNX Runtime's by more than {_AGREEMENT}.")
+
+
+def relative_error(got: np.ndarray, wanted: np.ndarray) -> float:
+    """The largest difference, against the largest value."""
+    got, wanted = np.float64(got), np.float64(wanted)
+    differs = (got != wanted) & ~(np.isnan(got) & np.isnan(wanted))
+    scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0) or 1
+    return float(np.abs(got[differs] - wanted[differs]).max(initial=0) / scale)
+
+
+def _load(options: argparse.Namespace) -> tuple[OnnxModel, ir.IRModule]:
+    model = load_onnx(Path(options.model), options.shape)
+    return model, model.mod
+
+
+def _tune(mod: ir.IRModule, options: argparse.Namespace) -> ir.IRModule:
+    return schedlib.tune(
+        mod,
+        options.target,
+        options.rpc_key,
+        work_dir=options.work_dir or DEFAULT_WORK_DIR,
+        time_budget=options.time_budget,
+        max_trials=options.max_trials,
+        rpc_tracker=options.rpc_tracker,
+        cross_compiler=options.cross_compiler,
+        vector_math=options.vector_math,
+    )
+
+
+def _optimized(mod: ir.IRModule, options: argparse.Namespace) -> tuple[ir.IRModule, Target]:
+    """Tuned first, if any option asks for that."""
+    work_dir = options.work_dir
+    if any(x is not None for x in (options.time_budget, options.max_trials, options.rpc_key)):
+        _tune(mod, options)
+        work_dir = work_dir or DEFAULT_WORK_DIR
+    return optimize(mod, options.target, work_dir, options.vector_math)
+
+
+def _profile_table(profile: dict[str, tuple[int, float]], report: schedlib.Report) -> str:
+    rows = {row.function: row for row in report}
+    total = sum(seconds for _, seconds in profile.values())
+    lines = [
+        [
+            name,
+            calls,
+            format_seconds(seconds),
+            f"{seconds / total:.1%}",
+            f"{rows[name].origin} {rows[name].schedule or ''}" if name in rows else "-",
+        ]
+        for name, (calls, seconds) in sorted(profile.items(), key=lambda item: -item[1][1])
+    ]
+    return format_table(["function", "calls", "time", "share", "schedule"], lines)
+
+
+def _onnx_runtime(
+    model: OnnxModel, inputs: dict[str, np.ndarray]
+) -> Callable[[], list[np.ndarray]] | None:
+    if importlib.util.find_spec("onnxruntime") is None:
+        print("Install onnxruntime to compare with it.")
+        return None
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads, settings.log_severity_level = thread_count(), 4
+    try:
+        session = onnxruntime.InferenceSession(model.path, settings, ["CPUExecutionProvider"])
+        session.run(None, inputs)
+    except Exception as error:  # noqa: BLE001 - Its errors share no narrower base.
+        print(f"ONNX Runtime cannot run this model: {summarize(error)}")
+        return None
+    return lambda: session.run(None, inputs)

@@ -1,0 +1,115 @@
+"""Reading an ONNX file for the commands, with one-line errors."""
+
+import contextlib
+import io
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tvm import ir, tirx
+
+from schedlib.errors import SchedlibError, summarize
+
+Shape = list[int | str]  # A name is a length that stays symbolic.
+
+
+@dataclass(frozen=True)
+class OnnxModel:
+    path: Path
+    mod: ir.IRModule
+    shapes: dict[str, Shape]
+    dtypes: dict[str, np.dtype]
+
+    def random_inputs(self) -> dict[str, np.ndarray]:
+        """Integers are 0 or 1, which suits any index, mask or token type."""
+        random, inputs = np.random.default_rng(0), {}
+        for name, shape in self.shapes.items():
+            if any(isinstance(extent, str) for extent in shape):
+                raise SchedlibError(f"Input {name!r} needs a size for each dimension to be run.")
+            is_float = self.dtypes[name].kind == "f"
+            values = random.standard_normal(shape) if is_float else random.integers(0, 2, shape)
+            inputs[name] = np.asarray(values).astype(self.dtypes[name])
+        return inputs
+
+
+def load_onnx(path: Path, shape_options: Sequence[str]) -> OnnxModel:
+    model = _read(path)
+    from onnx.helper import tensor_dtype_to_np_dtype
+    from tvm.relax.frontend.onnx import from_onnx
+
+    weights = {tensor.name for tensor in model.graph.initializer}
+    inputs = {i.name: i.type.tensor_type for i in model.graph.input if i.name not in weights}
+    shapes = _shapes(inputs, dict(map(_parse_shape, shape_options)))
+    names = {extent for shape in shapes.values() for extent in shape if isinstance(extent, str)}
+    symbols = {name: tirx.Var(name, "int64") for name in names}
+    sizes = {name: [symbols.get(e, e) for e in shape] for name, shape in shapes.items()}  # type: ignore[arg-type]
+    chatter = io.StringIO()  # The importer prints the node that it fails on, with its operands.
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stdout(chatter):
+            warnings.simplefilter("ignore")
+            mod = from_onnx(model, sizes)
+    except Exception as error:
+        operator = re.search(r"Error converting operator (\w+)", chatter.getvalue())
+        where = f"the operator {operator[1]} in " if operator else ""
+        raise SchedlibError(f"TVM cannot import {where}{path}: {summarize(error)}") from error
+    dtypes = {name: tensor_dtype_to_np_dtype(tensor.elem_type) for name, tensor in inputs.items()}
+    return OnnxModel(path, mod, shapes, dtypes)
+
+
+def _read(path: Path) -> Any:
+    try:
+        import onnx
+        from google.protobuf.message import DecodeError
+    except ImportError:
+        raise SchedlibError("Reading ONNX models needs the onnx package: pip install onnx") from None
+    try:
+        model = onnx.load(path, format="protobuf")
+    except OSError as error:
+        raise SchedlibError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+    except (DecodeError, ValueError, onnx.checker.ValidationError) as error:
+        raise SchedlibError(f"{path} is not an ONNX model: {summarize(error)}") from error
+    if not model.graph.output:
+        raise SchedlibError(f"{path} is not an ONNX model: it has no graph.")
+    return model
+
+
+def _parse_shape(option: str) -> tuple[str, Shape]:
+    """NAME=1,3,224,224 or NAME=1x3x224x224. With no name, it is for every input."""
+    name, _, text = option.rpartition("=")
+    text = text.strip("[]() ")
+    parts = re.split("[x×]" if re.fullmatch(r"[\dx×]+", text) else ",", text)
+    parts = [part.strip() for part in parts]
+    if not all((part.isdecimal() and int(part) > 0) or part.isidentifier() for part in parts):
+        raise SchedlibError(f"Bad --shape {option!r}. Write it as NAME=1,3,224,224.")
+    return name, [int(part) if part.isdecimal() else part for part in parts]
+
+
+def _shapes(inputs: dict[str, Any], given: dict[str, Shape]) -> dict[str, Shape]:
+    """Each input's shape. An option names an input, or a dimension that the model has named."""
+    declared = {
+        name: [dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?" for dim in t.shape.dim]
+        for name, t in inputs.items()
+    }
+    dimensions = {dim for shape in declared.values() for dim in shape if isinstance(dim, str)}
+    for name in given.keys() - inputs.keys() - {""}:
+        if name not in dimensions or len(given[name]) != 1:
+            raise SchedlibError(f"The model has no input {name!r}. It has: {', '.join(inputs)}.")
+    sizes: dict[int | str, int | str] = {n: given[n][0] for n in given.keys() - inputs.keys() - {""}}
+    shapes = {}
+    for name, dims in declared.items():
+        is_open = not inputs[name].HasField("shape") or any(isinstance(d, str) for d in dims)
+        shape = given.get(name) or (given.get("") if is_open or len(inputs) == 1 else None)
+        if shape is None:
+            if not inputs[name].HasField("shape") or set(dims) & dimensions - sizes.keys():
+                raise SchedlibError(
+                    f"Input {name!r} has no fixed shape: {dims}. Give --shape {name}=SIZE,SIZE,…"
+                )
+            shape = [sizes.get(dim, dim) for dim in dims]
+        elif inputs[name].HasField("shape") and len(shape) != len(dims):
+            raise SchedlibError(f"Input {name!r} has {len(dims)} dimensions, {dims}, not {shape}.")
+        shapes[name] = shape
+    return shapes

@@ -1,0 +1,68 @@
+"""Timing rivals fairly, and a model by its functions."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from statistics import median
+from typing import Any
+
+from tvm import relax
+
+# Longer than any runtime's threads spin after their last job.
+_SETTLE_SECONDS = 0.15
+
+
+def time_in_turns(
+    rivals: Mapping[str, Callable[[], object]], rounds: int = 7, seconds: float = 0.05
+) -> dict[str, list[float]]:
+    """Seconds a call in each round. Rivals take turns, each after the last one's threads sleep."""
+    times: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(rounds):
+        for name, call in rivals.items():
+            time.sleep(_SETTLE_SECONDS)
+            once = _time_of(call, 1)
+            if once > 10 * seconds:
+                times[name].append(once)
+                continue
+            batch = max(round(seconds / 20 / _time_of(call, 1)), 1)
+            samples, stop = [], time.perf_counter() + seconds
+            while len(samples) < 3 or time.perf_counter() < stop:
+                samples.append(_time_of(call, batch))
+            times[name].append(median(samples))
+    return times
+
+
+def speed_ratio(times: Mapping[str, list[float]], ours: str, peer: str) -> float:
+    """How many times faster `ours` is: the median of the rounds' own ratios."""
+    return median(theirs / mine for mine, theirs in zip(times[ours], times[peer], strict=True))
+
+
+def time_by_function(
+    vm: relax.VirtualMachine, device: Any, arguments: list[Any], runs: int = 20
+) -> dict[str, tuple[int, float]]:
+    """(calls, seconds) in one run of `main`, with the caches as the model leaves them."""
+    totals: list[dict[str, float]] = []
+    calls: dict[str, int] = defaultdict(int)
+    started = 0.0
+
+    def watch(_function: Any, name: str, before: bool, *_: Any) -> int:
+        nonlocal started
+        if not before and not name.startswith("vm.builtin"):
+            device.sync()
+            totals[-1][name] += time.perf_counter() - started
+            calls[name] += 1
+        started = time.perf_counter()
+        return int(relax.VMInstrumentReturnKind.NO_OP)
+
+    vm.set_instrument(watch)
+    for _ in range(runs):
+        totals.append(defaultdict(float))
+        vm["main"](*arguments)
+    return {name: (n // runs, median(run[name] for run in totals)) for name, n in calls.items()}
+
+
+def _time_of(call: Callable[[], object], count: int) -> float:
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    return (time.perf_counter() - start) / count

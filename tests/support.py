@@ -1,0 +1,141 @@
+"""Small functions to schedule, and the one way that tests run them."""
+
+import os
+import platform
+
+import numpy as np
+import tvm
+from tvm import te
+
+import schedlib
+
+HOST = schedlib.resolve_target()
+# More seeds, for a longer hunt: SCHEDLIB_TEST_SCALE=20 make test
+SCALE = int(os.environ.get("SCHEDLIB_TEST_SCALE", "1"))
+IS_X86 = platform.machine() == "x86_64"
+FEATURES = set(tvm.target.codegen.llvm_get_cpu_features(HOST))
+# Every vector width that this machine can run, and core counts that it may not have.
+TARGETS = [HOST] + [
+    schedlib.resolve_target(f"llvm -mcpu={cpu} -num-cores {cores}")
+    for cpu, feature, cores in [("haswell", "avx2", 3), ("x86-64", "sse2", 16)]
+    if IS_X86 and feature in FEATURES
+]
+
+
+def seeds(count):
+    return range(count * SCALE)
+
+
+def pick(rng, options):
+    return options[rng.integers(len(options))]
+
+
+def matmul(m, n, k, dtype="float32", names="ABC", index="int32"):
+    m, n, k = (tvm.tirx.IntImm(index, x) if isinstance(x, int) else x for x in (m, n, k))
+    a = te.placeholder((m, k), dtype, names[0])
+    b = te.placeholder((k, n), dtype, names[1])
+    r = te.reduce_axis((0, k))
+    c = te.compute((m, n), lambda i, j: te.sum(a[i, r] * b[r, j], r), names[2])
+    return te.create_prim_func([a, b, c])
+
+
+def module(**functions):
+    return tvm.IRModule({name: f.with_attr("global_symbol", name) for name, f in functions.items()})
+
+
+def random_array(rng, shape, dtype="float32"):
+    if "int" in dtype:
+        limits = np.iinfo(dtype)
+        return rng.integers(max(limits.min, -1000), min(limits.max, 1000) + 1, shape).astype(dtype)
+    return np.asarray(rng.standard_normal(shape)).astype(dtype)
+
+
+def random_inputs(func, count, seed=0):
+    rng = np.random.default_rng(seed)
+    return [random_array(rng, shape_of(p), str(p.ty.dtype)) for p in func.params[:count]]
+
+
+def shape_of(param):
+    return [int(extent) for extent in param.ty.shape]
+
+
+def poison(shape, dtype):
+    return np.full(shape, 77 if "int" in str(dtype) else np.nan).astype(str(dtype))
+
+
+def run(kernel, inputs, outputs):
+    """Call a built function on poisoned outputs, given as (shape, dtype), and return them."""
+    tensors = [tvm.runtime.tensor(x) for x in [*inputs, *(poison(*out) for out in outputs)]]
+    kernel(*tensors)
+    for tensor, original in zip(tensors, inputs, strict=False):
+        np.testing.assert_array_equal(tensor.numpy(), original, "an input was changed")
+    return [tensor.numpy() for tensor in tensors[len(inputs) :]]
+
+
+def assert_close(got, wanted, tolerance=None):
+    wanted = np.asarray(wanted)
+    assert got.shape == wanted.shape
+    if got.dtype.kind in "biu":
+        np.testing.assert_array_equal(got, wanted)
+    else:
+        tolerance = tolerance or {2: 2e-2, 4: 2e-5, 8: 1e-12}[got.dtype.itemsize]
+        scale = max(1, np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
+        np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance * scale)
+
+
+def check(mod, inputs, *wanted, target=HOST, name="main", tolerance=None):
+    """Build with plain `tvm.compile`, run, and compare with the expected outputs."""
+    dtypes = [param.ty.dtype for param in mod[name].params[len(inputs) :]]
+    outputs = [(np.shape(w), dtype) for w, dtype in zip(wanted, dtypes, strict=False)]
+    results = run(tvm.compile(mod, target)[name], inputs, outputs)
+    for got, expected in zip(results, wanted, strict=True):
+        assert_close(got, expected, tolerance)
+
+
+def check_matmul(mod, name="main", target=HOST):
+    a, b = random_inputs(mod[name], 2)
+    check(mod, [a, b], a.astype("float64") @ b, name=name, target=target)
+
+
+def scheduled(func, family, target=HOST, **knobs):
+    """`func` under "auto", which must choose `family` and meet no trouble."""
+    mod = schedlib.apply_schedule(func, target=target, **knobs)
+    (row,) = schedlib.explain(mod)
+    assert (row.origin, row.schedule, row.reason) == ("default", family, "")
+    return mod
+
+
+def check_against_unscheduled(tensors, family, target=HOST, seed=0, **knobs):
+    """For operators with no short NumPy form, TVM's unscheduled build is the reference."""
+    func = te.create_prim_func(tensors) if isinstance(tensors, list) else tensors
+    stores = set(schedlib.analysis.ir.find(func.body, tvm.tirx.BufferStore))
+    count = sum(not any(s.buffer.same_as(p) for s in stores) for p in func.params)
+    inputs = random_inputs(func, count, seed)
+    outputs = [(shape_of(p), p.ty.dtype) for p in func.params[count:]]
+    wanted = run(tvm.compile(func, "llvm")["main"], inputs, outputs)
+    check(scheduled(func, family, target, **knobs), inputs, *wanted, target=target)
+
+
+def random_dense_knobs(rng):
+    """Some knobs pinned, to values that no default would take."""
+    knobs = {
+        "variant": pick(rng, ["outer", "transposed", "dot"]),
+        "tile_m": int(rng.integers(1, 9)),
+        "tile_n": pick(rng, [1, 3, 4, 8, 16, 20, 32]),
+        "tile_k": pick(rng, [1, 2, 3]),
+        "block_m": int(rng.integers(1, 60)),
+        "block_n": int(rng.integers(1, 90)),
+        "block_k": int(rng.integers(1, 40)),
+    }
+    for switch in ("blocking", "reorder", "vectorize", "unroll", "parallel", "packed"):
+        knobs[switch] = bool(rng.random() < 0.75)
+    share = pick(rng, [0, 0.4, 0.9])
+    return {name: value for name, value in knobs.items() if rng.random() < share}
+
+
+def run_model(mod_or_executable, *inputs, target=HOST):
+    built = mod_or_executable
+    if isinstance(built, tvm.IRModule):
+        built = tvm.compile(built, target)
+    result = tvm.relax.VirtualMachine(built, tvm.cpu())["main"](*map(tvm.runtime.tensor, inputs))
+    return result.numpy() if hasattr(result, "numpy") else [part.numpy() for part in result]
