@@ -32,7 +32,9 @@ class Builder:
         x = self.node("Conv", x, kernel, strides=[stride] * 2, pads=[size // 2] * 4, group=groups)
         centres = {"weight": 1, "bias": 0, "running_mean": 0, "running_var": 1}
         statistics = [
-            self.weight(f"{name}.normalization.{part}", centre + self.random.uniform(-0.2, 0.2, outs))
+            self.weight(
+                f"{name}.normalization.{part}", centre + self.random.uniform(-0.2, 0.2, outs)
+            )
             for part, centre in centres.items()
         ]
         return self.node("BatchNormalization", x, *statistics)
@@ -84,9 +86,13 @@ def mobilenet_v2(folder):
         for index in range(count):
             wide, stride = ins * expansion, 1 if index else first_stride
             y = net.relu6(net.conv(x, ins, wide, 1, gain=1.4)) if expansion > 1 else x
-            y = net.conv(net.relu6(net.conv(y, wide, wide, 3, stride, wide, gain=1.4)), wide, outs, 1)
+            y = net.conv(
+                net.relu6(net.conv(y, wide, wide, 3, stride, wide, gain=1.4)), wide, outs, 1
+            )
             x, ins = net.node("Add", x, y) if index else y, outs
-    return net.classifier(net.relu6(net.conv(x, ins, 1280, 1)), 1280, Path(folder, "mobilenet.onnx"))
+    return net.classifier(
+        net.relu6(net.conv(x, ins, 1280, 1)), 1280, Path(folder, "mobilenet.onnx")
+    )
 
 
 def minilm(_folder):

@@ -7,6 +7,10 @@ Annotations are stored in traces, so their names are part of the work dir format
 TILE = "schedlib.tile"
 # On a reduction loop: keep this many partial results, one in each vector lane.
 LANES = "schedlib.lanes"
+# On a loop: its body is one task, which reads one block of packed panels.
+TASK = "schedlib.task"
+# On the inner loop of a task: prefetch the next block's panels, if they were packed ahead.
+PREFETCH = "schedlib.prefetch"
 # On a block: it only repacks an operand, so it can run at compile time if that is a constant.
 PACK = "schedlib.pack"
 # On the root block: the schedule and knobs that made this trace, as JSON.
@@ -14,5 +18,7 @@ RECIPE = "schedlib.recipe"
 
 # On a function: the positions of the parameters that are constants at every call.
 CONSTANTS = "schedlib.constants"
+# On a function: the positions of the parameters that it takes already packed.
+PACKED = "schedlib.packed"
 # On a function: its row of `explain`, as JSON.
 OUTCOME = "schedlib.outcome"

@@ -64,7 +64,9 @@ def by_record(func: tirx.PrimFunc, records: Sequence[Record], work_dir: WorkDir)
     record, sch = best
     recipe, seconds = record.recipe or Recipe(record.schedule), work_dir.journal.seconds(record)
     if recipe.default and recipe.schedule == GENERIC:
-        return Outcome(func, Row("", "unscheduled", None, "no schedule made it faster", {}, seconds))
+        return Outcome(
+            func, Row("", "unscheduled", None, "no schedule made it faster", {}, seconds)
+        )
     reason = "no candidate beat the default" if recipe.default else ""
     row = Row("", "tuned", recipe.schedule, reason, recipe.knobs, seconds)
     return Outcome(_transplant(function_of(sch), func), row)

@@ -69,7 +69,9 @@ def _network(layers: list[Layer]) -> ir.IRModule:
         with builder.dataflow():
             for index, (weights, bias) in enumerate(layers):
                 value = relax.op.nn.relu(value) if index else value
-                value = builder.emit(relax.op.matmul(value, relax.const(weights)) + relax.const(bias))
+                value = builder.emit(
+                    relax.op.matmul(value, relax.const(weights)) + relax.const(bias)
+                )
             result = builder.emit_output(value)
         builder.emit_func_output(result)
     return builder.get()

@@ -33,7 +33,12 @@ def compile_model(options: argparse.Namespace) -> None:
         raise SchedlibError(f"{output} is the model itself. Give another name to -o.")
     mod, target = _optimized(_load(options)[1], options)
     linker = options.cross_compiler
-    if output.suffix != ".tar" and not linker and is_cpu(target) and "architecture" in missing_here(target):
+    if (
+        output.suffix != ".tar"
+        and not linker
+        and is_cpu(target)
+        and "architecture" in missing_here(target)
+    ):
         raise SchedlibError("Another architecture needs --cross-compiler, or a .tar to link there.")
     executable = tvm.compile(mod, target)
     linking = {} if output.suffix == ".tar" else {"fcompile": cc.create_shared, "cc": linker}
@@ -75,7 +80,9 @@ def bench_model(options: argparse.Namespace) -> None:
         print(f"Speed: {speed_ratio(times, 'schedlib', 'ONNX Runtime'):.2f}× ONNX Runtime's")
         print(f"Agreement: relative error {error:.1e}")
         if not error <= _AGREEMENT and not options.int8:
-            raise SchedlibError(f"The outputs differ from ONNX Runtime's by more than {_AGREEMENT}.")
+            raise SchedlibError(
+                f"The outputs differ from ONNX Runtime's by more than {_AGREEMENT}."
+            )
 
 
 def relative_error(got: np.ndarray, wanted: np.ndarray) -> float:

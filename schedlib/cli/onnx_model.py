@@ -65,7 +65,9 @@ def _read(path: Path) -> Any:
         import onnx
         from google.protobuf.message import DecodeError
     except ImportError:
-        raise SchedlibError("Reading ONNX models needs the onnx package: pip install onnx") from None
+        raise SchedlibError(
+            "Reading ONNX models needs the onnx package: pip install onnx"
+        ) from None
     try:
         model = onnx.load(path, format="protobuf")
     except OSError as error:
@@ -98,7 +100,9 @@ def _shapes(inputs: dict[str, Any], given: dict[str, Shape]) -> dict[str, Shape]
     for name in given.keys() - inputs.keys() - {""}:
         if name not in dimensions or len(given[name]) != 1:
             raise SchedlibError(f"The model has no input {name!r}. It has: {', '.join(inputs)}.")
-    sizes: dict[int | str, int | str] = {n: given[n][0] for n in given.keys() - inputs.keys() - {""}}
+    sizes: dict[int | str, int | str] = {
+        n: given[n][0] for n in given.keys() - inputs.keys() - {""}
+    }
     shapes = {}
     for name, dims in declared.items():
         is_open = not inputs[name].HasField("shape") or any(isinstance(d, str) for d in dims)

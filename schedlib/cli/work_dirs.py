@@ -9,7 +9,6 @@ from schedlib.cli.summaries import Summary, summarize_all
 from schedlib.database import upkeep
 from schedlib.database.records import Record
 from schedlib.database.work_dir import WorkDir
-from schedlib.errors import SchedlibError
 from schedlib.text import format_knobs, format_seconds, format_table, printable
 
 

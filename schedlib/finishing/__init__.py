@@ -10,6 +10,8 @@ from tvm.target import Target
 from schedlib import marks
 from schedlib.analysis.ir import find
 from schedlib.finishing.lanes import spread_over_lanes
+from schedlib.finishing.prefetch import prefetch_panels
+from schedlib.finishing.stack import move_to_stack
 from schedlib.finishing.tails import peel_tails
 from schedlib.finishing.transposes import transpose_in_registers
 from schedlib.finishing.vector_math import inline_math
@@ -41,9 +43,11 @@ def _finish_loops(func: tirx.PrimFunc) -> tirx.PrimFunc:
         s_tir.transform.LowerOpaqueBlock(),
         s_tir.transform.StmtSimplify(),
     ).body
+    body = prefetch_panels(body, {func.params[int(i)] for i in func.attrs.get(marks.PACKED, [])})
     for step in (peel_tails, spread_over_lanes, transpose_in_registers):
         body = step(body)
     body = _run(func.with_body(body), s_tir.transform.ConvertSSA()).body
+    body = move_to_stack(body)
     root = s_tir.SBlock([], [], [], "root", body)  # Relax's analyses expect one.
     return func.with_body(s_tir.SBlockRealize([], True, root))
 

@@ -32,7 +32,7 @@ def hoist_packing(func: tirx.PrimFunc, constants: Collection[int]) -> Hoisted:
         if len(loads) == len(readers) == 1 and _is_static(readers[0].body.buffer):
             packers[position] = _packer(readers[0])
             func = _without(func, readers[0], position)
-    return Hoisted(func, packers)
+    return Hoisted(func.with_attr(marks.PACKED, list(packers)) if packers else func, packers)
 
 
 def _is_static(buffer: ir.Var) -> bool:

@@ -11,6 +11,7 @@ from tvm import ir, relax
 
 from schedlib.analysis.ir import op_name, same
 from schedlib.graph.folding import CONVOLUTIONS
+from schedlib.graph.lifting import Again, lifted_elementwise
 from schedlib.graph.rewriter import Graph, axes_of, shape_of, with_arguments
 
 _ELEMENTWISE = frozenset(
@@ -30,9 +31,16 @@ def channels_last(graph: Graph, call: Any) -> ir.Expr | None:
         return _convolution(graph, call)
     if name == "permute_dims":
         return graph.permute(call.args[0], axes_of(call))
-    operands = list(call.args[0].fields) if _is_concat(call) else list(call.args)
-    if name in _ELEMENTWISE or _is_concat(call):
-        return _past_elementwise(graph, call, operands)
+    operands = list(call.args)
+    if name in _ELEMENTWISE:
+        return _past_elementwise(graph, call, operands, lambda xs: with_arguments(call, xs))
+    if _is_concat(call):
+        axis = _back(max(call.ty.ndim, 2))[call.attrs.axis]
+        return _past_elementwise(
+            graph, call, operands[0].fields, lambda xs: relax.op.concat(xs, axis)
+        )
+    if name == "call_tir" and (again := lifted_elementwise(graph, call)):
+        return _past_elementwise(graph, call, operands[1].fields, again)
     if not operands or not graph.producer(operands[0], "permute_dims"):
         return None
     if name == "reshape":
@@ -71,7 +79,9 @@ def _wrapped(graph: Graph, call: ir.Call, *others: ir.Expr, **changes: Any) -> i
     return relax.op.permute_dims(result, _back(rank))
 
 
-def _past_elementwise(graph: Graph, call: ir.Call, operands: list[ir.Expr]) -> ir.Expr | None:
+def _past_elementwise(
+    graph: Graph, call: ir.Call, operands: list[ir.Expr], again: Again
+) -> ir.Expr | None:
     rank = call.ty.ndim
     if not any(_is_channels_last(graph, x) and x.ty.ndim == rank for x in operands):
         return None
@@ -85,11 +95,7 @@ def _past_elementwise(graph: Graph, call: ir.Call, operands: list[ir.Expr]) -> i
             operand = graph.emit(graph.reshape(operand, [1] * (rank - len(shape)) + shape))
         return graph.emit(graph.permute(operand, _forth(rank)))
 
-    inputs = [moved(operand) for operand in operands]
-    if _is_concat(call):
-        result = relax.op.concat(inputs, _back(rank)[call.attrs.axis])
-    else:
-        result = with_arguments(call, inputs)
+    result = again([moved(operand) for operand in operands])
     return relax.op.permute_dims(graph.emit(result), _back(rank))
 
 

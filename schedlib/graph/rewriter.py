@@ -23,8 +23,8 @@ class Producer:
 class Graph:
     """What a rule may ask and do. The operands of the value that it sees are already rewritten."""
 
-    def __init__(self, builder: relax.BlockBuilder, func: relax.Function):
-        self.builder = builder
+    def __init__(self, mod: ir.IRModule, builder: relax.BlockBuilder, func: relax.Function):
+        self.mod, self.builder = mod, builder
         self._uses = Counter(find(func.body, ir.Var))
         self._uses.subtract(binding.var for binding in find(func.body, relax.Binding))
 
@@ -69,7 +69,7 @@ def rewrite_graph(mod: ir.IRModule, rule: Rule) -> ir.IRModule:
     rewriter = _Rewriter(mod, rule)
     for name, func in mod.functions_items():
         if isinstance(func, relax.Function) and "Codegen" not in func.attrs:
-            rewriter.graph = Graph(rewriter.builder_, func)
+            rewriter.graph = Graph(mod, rewriter.builder_, func)
             changed = relax.analysis.remove_all_unused(rewriter.visit_expr(func))
             rewriter.builder_.update_func(name, changed)
     return rewriter.builder_.get()

@@ -93,7 +93,9 @@ class Task:
     @property
     def yardstick(self) -> Yardstick | None:
         library = self.libraries.get(self.baseline.recipe.trial)
-        return Yardstick(library, self.default_seconds) if library and self.default_seconds else None
+        return (
+            Yardstick(library, self.default_seconds) if library and self.default_seconds else None
+        )
 
     @property
     def weight(self) -> float:

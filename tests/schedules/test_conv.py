@@ -42,7 +42,17 @@ def test_random_convolution(seed):
     rng = np.random.default_rng(seed)
     rank, last = pick(rng, [1, 2, 2, 2, 3]), rng.random() < 0.6
     groups, ins, outs = pick(
-        rng, [(1, 3, 16), (1, 8, 35), (1, 17, 64), (1, 1, 6), (2, 4, 6), (3, 2, 17), (24, 1, 1), (5, 1, 2)]
+        rng,
+        [
+            (1, 3, 16),
+            (1, 8, 35),
+            (1, 17, 64),
+            (1, 1, 6),
+            (2, 4, 6),
+            (3, 2, 17),
+            (24, 1, 1),
+            (5, 1, 2),
+        ],
     )
     stride, padding, dilation = pick(rng, [1, 1, 2]), pick(rng, [0, 1, 2]), pick(rng, [1, 1, 2])
     window = [pick(rng, [1, 2, 3, 3]) for _ in range(rank)]

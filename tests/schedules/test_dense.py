@@ -6,6 +6,7 @@ import scipy.special
 import tvm
 from support import (
     TARGETS,
+    assert_close,
     check,
     check_against_unscheduled,
     check_matmul,
@@ -15,7 +16,6 @@ from support import (
     random_dense_knobs,
     random_inputs,
     run,
-    assert_close,
     scheduled,
     seeds,
 )

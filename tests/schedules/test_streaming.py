@@ -24,7 +24,9 @@ EXTENTS = [1, 2, 5, 16, 19, 33, 70, 131]
 
 
 def random_shape(rng):
-    return [pick(rng, EXTENTS[: 8 - rank]) + (rank == 0) for rank in range(rng.integers(1, 4))][::-1]
+    return [pick(rng, EXTENTS[: 8 - rank]) + (rank == 0) for rank in range(rng.integers(1, 4))][
+        ::-1
+    ]
 
 
 @pytest.mark.parametrize("seed", seeds(50))
@@ -39,7 +41,9 @@ def test_random_reduction(seed):
     x = (np.round(random_inputs(func, 1, seed)[0] * 2) - 5000).astype(str(data.dtype))
     wanted = getattr(np, name)(x, axis=axes[0] if "arg" in name else axes, keepdims=keep)
     target = pick(rng, TARGETS)
-    check(scheduled(func, "reduction", target, **random_dense_knobs(rng)), [x], wanted, target=target)
+    check(
+        scheduled(func, "reduction", target, **random_dense_knobs(rng)), [x], wanted, target=target
+    )
 
 
 def layer_norm(x):

@@ -15,7 +15,7 @@ from schedlib.target import cpu_of
 _STYLE: dict[str, Domain] = {"vectorize": bool, "unroll": bool, "parallel": bool}
 _DENSE: dict[str, Domain] = {
     **dict.fromkeys(("tile_m", "tile_n", "tile_k", "block_m", "block_n", "block_k"), int),
-    **dict.fromkeys(("blocking", "reorder", "packed"), bool),
+    **dict.fromkeys(("blocking", "reorder", "packed", "prefetch"), bool),
     **_STYLE,
     "variant": VARIANTS,
 }

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from schedlib.analysis.stages import volume
-from schedlib.rules.cpu.costs import STREAM_BYTES, Kernel, ceil_div
+from schedlib.rules.cpu.costs import MEMORY_BYTES, STREAM_BYTES, Kernel, ceil_div
 from schedlib.rules.cpu.style import RARELY
 from schedlib.schedules.knobs import Knobs
 
@@ -29,6 +29,7 @@ class Blocking:
     tile_n: int
     threads: int
     packed: bool
+    prefetch: bool
 
     def choose(self, knobs: Knobs, can_block_depth: bool) -> Blocks:
         view = self.kernel.view
@@ -69,8 +70,7 @@ class Blocking:
 
     @cached_property
     def _panel_bytes(self) -> int:
-        view = self.kernel.view
-        return view.depth * self.tile_n * sum(panel.element_bytes for panel in view.panels)
+        return self.kernel.panel_bytes(self.tile_n)
 
     def _default_depth(self, depth: int, options: list[int]) -> int:
         """All of it, so that sums stay in registers, unless the panels then leave the cache."""
@@ -95,7 +95,7 @@ class Blocking:
         """The (row steps, panels) with which the busiest thread finishes first."""
         kernel, view = self.kernel, self.kernel.view
         batch = volume(view.batch)
-        budget = kernel.cpu.l2_bytes * _PANEL_SHARE
+        budget = kernel.cpu.l2_bytes * _PANEL_SHARE / (2 if self.prefetch else 1)
         strips = volume(view.outer_rows) * ceil_div(view.rows, self.tile_m)
         strips_in_step = strips / self._row_steps
         tile = kernel.cycles(self.tile_m, self.tile_n) * volume(view.outer_rows)
@@ -103,6 +103,8 @@ class Blocking:
         strip_bytes = view.depth * self.tile_m * sum(s.element_bytes for s in view.strips)
         if len(view.stage.reduced) > 1:  # Windows overlap.
             strip_bytes = strip_bytes * view.blocked_depth.size // view.depth  # type: ignore[union-attr]
+        # Strips that all fit in L2 come from there for every block of columns but the first.
+        strip_cost = 0.2 if strips * strip_bytes < kernel.cpu.l2_bytes / 2 else 1
         sum_bytes = self.tile_m * self.tile_n * sum(w.element_bytes for w in view.stage.writes)
 
         def fits(task: tuple[int, int]) -> bool:
@@ -112,7 +114,8 @@ class Blocking:
             return (panels == 1 or reused <= budget) and (waiting <= budget or steps == panels == 1)
 
         def task_cycles(steps: int, panels: int) -> float:
-            traffic = steps * strips_in_step * strip_bytes + panels * self._panel_bytes
+            traffic = steps * strips_in_step * strip_bytes * strip_cost
+            traffic += panels * self._panel_bytes * (0.3 if self.prefetch else 1)
             return steps * panels * tile + traffic / STREAM_BYTES
 
         def cycles(task: tuple[int, int]) -> float:
@@ -126,7 +129,11 @@ class Blocking:
 
             matrix = (across - 1) * column(panels) + column(self._panels - (across - 1) * panels)
             matrices, rest = divmod(ceil_div(down * across * batch, self.threads), down * across)
-            return matrices * matrix + rest // down * column(panels) + rest % down * task_cycles(*task)
+            busy = (
+                matrices * matrix + rest // down * column(panels) + rest % down * task_cycles(*task)
+            )
+            first_wait = panels * self._panel_bytes / MEMORY_BYTES if self.prefetch else 0
+            return busy + first_wait
 
         tasks = [(m, n) for n in _parts(self._panels) for m in self._row_options()]
         return min(filter(fits, tasks), key=cycles, default=(1, 1))

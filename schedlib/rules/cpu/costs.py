@@ -11,11 +11,14 @@ from schedlib.target import Cpu
 
 PORTS = 2  # vector FMAs, and vector loads, that start in a cycle
 FMA_LATENCY = 4
-LOAD_FRICTION = 0.15  # what a load costs even when a port is free
+# What a load costs even when a port is free. Vectors come from L2, and scalars from L1.
+VECTOR_FRICTION, SCALAR_FRICTION = 0.25, 0.13
 LOOP_OVERHEAD = 0.5
 FOLD_CYCLES = 6  # summing the lanes of one vector
 TRANSPOSE_CYCLES = 0.7  # for each element
 STREAM_BYTES = 12  # that a core draws from the shared cache in a cycle
+MEMORY_BYTES = 5  # and from main memory
+L1_WAYS, L1_WAY_BYTES = 8, 4096
 WAKE_CYCLES = 12_000  # less work than this finishes before other threads could help
 
 
@@ -69,12 +72,15 @@ class Kernel:
     def tile_cycles(self, tile_m: int, tile_n: int) -> float:
         """One tile, from its first product to its write-back."""
         vectors = self.vectors(tile_n)
-        loads = sum(
-            (tile_m if by_row else 1) * (vectors if by_column else 1) * cost
-            for by_row, by_column, cost in self._loads
-        )
+        loads = friction = 0.0
+        for by_row, by_column, cost in self._loads:
+            count = (tile_m if by_row else 1) * (vectors if by_column else 1) * cost
+            loads += count
+            friction += count * (VECTOR_FRICTION if by_column or self.dot else SCALAR_FRICTION)
         arithmetic = tile_m * vectors * self._multiplications / PORTS
-        step = max(arithmetic, loads / PORTS, FMA_LATENCY) + LOAD_FRICTION * loads + LOOP_OVERHEAD
+        step = max(arithmetic, loads / PORTS, FMA_LATENCY) + friction + LOOP_OVERHEAD
+        if tile_m > L1_WAYS and self._rows_collide:
+            step *= 1.3
         return self._steps * step + tile_m * vectors * self._write_back
 
     def cycles(self, tile_m: int, tile_n: int, rows: int = 0, columns: int = 0) -> float:
@@ -87,6 +93,9 @@ class Kernel:
 
     def total_cycles(self, tile_m: int, tile_n: int) -> float:
         return volume(self.view.batch + self.view.outer_rows) * self.cycles(tile_m, tile_n)
+
+    def panel_bytes(self, tile_n: int) -> int:
+        return self.view.depth * tile_n * sum(panel.element_bytes for panel in self.view.panels)
 
     def packing_cycles(self, operand: Access) -> float:
         strided = operand in self._strided
@@ -110,6 +119,13 @@ class Kernel:
 
         view = self.view
         return [(view.row in o.axes, view.has_columns(o), cost(o)) for o in view.operands]
+
+    @cached_property
+    def _rows_collide(self) -> bool:
+        """Whether a strip's rows all fall in one set of the L1 cache."""
+        row = self.view.row
+        steps = [(s.stride(row) or 1) * s.element_bytes for s in self.view.strips if row]
+        return any(step % L1_WAY_BYTES == 0 for step in steps)
 
     @cached_property
     def _multiplications(self) -> int:

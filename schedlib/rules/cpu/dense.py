@@ -21,6 +21,8 @@ _HOPELESS = 2.0
 # Contiguous operands are packed only if this many strips will read them.
 _STRIPS_TO_REPAY_PACKING = 4
 _L1_BYTES = 32 * 1024
+# Fewer constant weights than this arrive too soon for prefetching to matter.
+_COLD_BYTES = 128 * 1024
 
 
 def apply_dense(program: Program, stage: Stage, cpu: Cpu, knobs: Knobs) -> None:
@@ -58,7 +60,12 @@ def apply_dense(program: Program, stage: Stage, cpu: Cpu, knobs: Knobs) -> None:
     reorder = knobs.switch("reorder", interest=RARELY)
     packed = knobs.switch("packed", _worth_packing(program, kernel, tile_m, tile_n), interest=0.5)
     panels = kernel.packable if packed else []
-    blocking = Blocking(kernel, tile_m, tile_n, cpu.cores if style.parallel else 1, packed)
+    ahead = [o for o in kernel.packable if o.buffer in program.constants and not kernel.dot]
+    large = sum(volume(o.axes) * o.element_bytes for o in ahead) > _COLD_BYTES
+    prefetch = knobs.switch("prefetch", large, interest=0.3 if ahead else RARELY)
+    prefetch = prefetch and packed and bool(ahead)
+    threads = cpu.cores if style.parallel else 1
+    blocking = Blocking(kernel, tile_m, tile_n, threads, packed, prefetch)
     blocks = blocking.choose(knobs, can_block_depth=_can_block_depth(kernel))
 
     tiling = Tiling(
@@ -73,6 +80,7 @@ def apply_dense(program: Program, stage: Stage, cpu: Cpu, knobs: Knobs) -> None:
         reorder=reorder,
         packed_panels=panels,
         packed_strips=_strided_strips(kernel, tile_n) if packed else [],
+        prefetch=prefetch,
         share_panels=blocks.share_panels or kernel.dot,
     )
     schedule_dense(program, view, tiling)
@@ -101,7 +109,9 @@ def _tiles(kernel: Kernel, tile_n: int | None = None) -> list[tuple[int, int]]:
 def _best_tile(kernel: Kernel, tile_n: int | None = None) -> tuple[int, int]:
     def cycles(tile: tuple[int, int]) -> float:
         # A ragged last panel is more code, and leaves the threads' shares uneven.
-        return kernel.cycles(*tile) * (1.03 if kernel.view.columns % tile[1] else 1)
+        ragged = 1.03 if kernel.view.columns % tile[1] else 1
+        uncached = 1.1 if kernel.panel_bytes(tile[1]) > 0.6 * kernel.cpu.l2_bytes else 1
+        return kernel.cycles(*tile) * ragged * uncached
 
     return min(_tiles(kernel, tile_n), key=cycles)
 

@@ -30,7 +30,6 @@ from schedlib.schedules.cpu.steps import (
     Style,
     fuse,
     mark_tile,
-    share_among_threads,
     split,
     unroll,
     vectorize,
@@ -53,6 +52,7 @@ class Tiling:
     reorder: bool
     packed_panels: list[Access]
     packed_strips: list[Access]
+    prefetch: bool
     share_panels: bool  # pack once for all tasks, not in each
 
 
@@ -99,8 +99,13 @@ def schedule_dense(program: Program, view: MatrixView, tiling: Tiling) -> None:
     elif style.vectorize:
         sch.annotate(nest.depth[-1], marks.LANES, style.lanes * tiling.tile_k)
     mark_tile(sch, nest.jr)
-    share_among_threads(sch, style, nest.tasks)
+    tasks = fuse(sch, nest.tasks)
+    if style.parallel:
+        sch.parallel(tasks)
     sch.decompose_reduction(program.take(stage), nest.pc or nest.depth[0])
+    if tiling.prefetch:
+        sch.annotate(tasks, marks.TASK, 1)
+        sch.annotate(nest.depth[-1], marks.PREFETCH, 1)
 
 
 def _tile(program: Program, view: MatrixView, tiling: Tiling) -> Nest:

@@ -1,0 +1,66 @@
+"""Fetching the next task's packed weights while this task computes.
+
+A model's weights come from main memory, and a task's first strip would wait for all of them.
+So each step of the inner loop asks for an equal share of the block that follows.
+"""
+
+import math
+
+from tvm import ir, tirx
+
+from schedlib import marks
+from schedlib.analysis.ir import (
+    bytes_of,
+    constant_like,
+    dtype_of,
+    find,
+    sequence,
+    static,
+    substitute,
+    variables,
+)
+from schedlib.finishing.loops import map_children, with_body
+
+_LINE_BYTES = 64
+_READ, _INTO_L2, _DATA = 0, 2, 1
+
+
+def prefetch_panels(body: tirx.Stmt, packed: set[ir.Var]) -> tirx.Stmt:
+    def visit(stmt: tirx.Stmt, in_task: list[tirx.For] | None) -> tirx.Stmt:
+        if not isinstance(stmt, tirx.For):
+            return map_children(stmt, lambda child: visit(child, in_task))
+        if marks.TASK in stmt.annotations:
+            return with_body(stmt, visit(stmt.body, []), drop=marks.TASK)
+        if in_task is None:
+            return with_body(stmt, visit(stmt.body, None))
+        if marks.PREFETCH not in stmt.annotations:
+            return with_body(stmt, visit(stmt.body, [*in_task, stmt]))
+        loads = {x.source: x for x in find(stmt.body, ir.TensorLoad) if x.source in packed}
+        hints = [hint for load in loads.values() for hint in _hints(load, [*in_task, stmt])]
+        return with_body(stmt, sequence([*hints, stmt.body]), drop=marks.PREFETCH)
+
+    return visit(body, None) if packed else body
+
+
+def _hints(load: ir.TensorLoad, loops: list[tirx.For]) -> list[tirx.Stmt]:
+    buffer, panel = load.source, load.indices[0]
+    extents = [static(loop.extent) or 0 for loop in loops]
+    if not all(extents):
+        return []
+    panels = math.prod(
+        n for f, n in zip(loops, extents, strict=True) if f.loop_var in variables(panel)
+    )
+    block_bytes = panels * math.prod(map(int, buffer.ty.shape[1:])) * bytes_of(dtype_of(buffer))
+    share = -(-block_bytes // math.prod(extents))
+    if share > _LINE_BYTES:
+        return []  # So little is computed that memory sets the pace, whatever is asked of it.
+    step = constant_like(panel, 0)
+    for loop, extent in zip(loops, extents, strict=True):
+        step = step * extent + loop.loop_var
+    inner = [loop.loop_var for loop in loops + find(loops[-1].body, tirx.For)]
+    first = substitute(panel, {var: constant_like(var, 0) for var in inner})
+    start = tirx.address_of(tirx.BufferLoad(buffer, [first, *[0] * (len(load.indices) - 1)]))
+    # A prefetch never faults, so the last task may look past the end.
+    address = tirx.handle_add_byte_offset(start, step * share + block_bytes)
+    call = tirx.call_llvm_intrin("void", "llvm.prefetch", address, _READ, _INTO_L2, _DATA)
+    return [tirx.Evaluate(call)]

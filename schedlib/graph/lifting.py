@@ -1,0 +1,50 @@
+"""Elementwise operators that a frontend has already lowered, such as ONNX's Clip, in any layout."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from tvm import ir, te, tirx
+
+from schedlib.analysis.ir import rewrite, same, variables
+from schedlib.analysis.stages import read_stages
+from schedlib.errors import DoesNotFit
+from schedlib.graph.rewriter import Graph
+
+# The same operator on other operands.
+Again: TypeAlias = Callable[[list[ir.Expr]], ir.Expr]
+
+
+def lifted_elementwise(graph: Graph, call: ir.Call) -> Again | None:
+    """For a `call_tir` whose every operand is a scalar, or is read at the place being written."""
+    name, func = call.args[0].name_hint, graph.mod[call.args[0]]
+    if not isinstance(func, tirx.PrimFunc) or len(call.args) > 2:
+        return None
+    try:
+        stage, *others = read_stages(func)
+    except DoesNotFit:
+        return None
+    store = stage.block.body
+    if others or stage.is_reduction or not isinstance(store, tirx.BufferStore):
+        return None
+    *inputs, output = func.params
+    for read in stage.reads:
+        same_shape = same(read.buffer.ty.shape, output.ty.shape)
+        if read.indices and not (same_shape and same(read.indices, stage.writes[0].indices)):
+            return None
+    blank = rewrite(store.value, ir.TensorLoad, lambda load: tirx.const(0, load.ty.dtype))
+    if variables(blank) or stage.inputs != set(inputs):
+        return None
+
+    def compute(*tensors: te.Tensor) -> te.Tensor:
+        by_buffer = dict(zip(inputs, tensors, strict=True))
+
+        def element(*index: ir.Var) -> ir.Expr:
+            def read(load: ir.TensorLoad) -> ir.Expr:
+                tensor = by_buffer[load.source]
+                return tensor(*index) if tensor.ndim else tensor()
+
+            return rewrite(store.value, ir.TensorLoad, read)
+
+        return te.compute(max((tensor.shape for tensor in tensors), key=len), element, name)
+
+    return lambda operands: graph.builder.call_te(compute, *operands, primfunc_name_hint=name)
