@@ -93,12 +93,8 @@ def tune(
             budget.default_to(min(max(_DEFAULT_SECONDS_EACH * len(tasks), low), high))
             budget.reserved = 0.2 + _ASSEMBLY_SECONDS_EACH * len(selected)
             with Progress(budget, shown=progress and bool(tasks)) as bar:
-                tuner = Tuner(tasks, bench, directory, budget, bar)
-                tuner.run()
-            if tuner.failures and not any(task.best_seconds for task in tasks):
-                raise SchedlibError(
-                    f"All {len(tuner.failures)} trials failed. The first was {tuner.failures[0]}"
-                )
+                Tuner(tasks, bench, directory, budget, bar).run()
+            plan.check_some_trial_worked()
             outcomes = plan.outcomes()
     return assemble(mod, outcomes, target, vector_math)
 
@@ -168,14 +164,19 @@ class _Plan:
         self._work_dir.note(*(n for n in names if known[n.workload].get(n.name) != n.calls))
         return sorted(tasks, key=lambda t: -sum(t.calls.values()) * rough_cost(t.workload.func))
 
+    def check_some_trial_worked(self) -> None:
+        trials = [record for task in self._tasks.values() for record in task.eligible]
+        if trials and not any(map(self._work_dir.journal.seconds, trials)):
+            cause = self._work_dir.journal.cause(trials[0].trial)
+            raise SchedlibError(f"All {len(trials)} trials failed. The first was {cause}")
+
     def outcomes(self) -> dict[str, Outcome]:
         outcomes, failed = dict(self._settled), []
         for name, (func, task) in self._members.items():
             if tuned := by_record(func, task.eligible, self._work_dir):
                 outcomes[name] = tuned
             elif task.is_measured(task.baseline):
-                tried = self._work_dir.journal.trials.get(task.baseline.recipe.trial)
-                cause = f"{tried.failure}: {tried.cause}" if tried else "unknown"
+                cause = self._work_dir.journal.cause(task.baseline.recipe.trial)
                 safe = by_trusted_rule(func, task.constants, self._work_dir, self._target)
                 outcomes[name] = safe.because(f"every trial failed, first with {cause}")
                 failed.append(f"{name} ({cause})")

@@ -78,6 +78,10 @@ class Journal:
         final = self._last_final.get(record.trial)
         return final.seconds[record.trial] if final and record.seconds else record.seconds
 
+    def cause(self, trial: str) -> str:
+        tried = self.trials.get(trial)
+        return f"{tried.failure}: {tried.cause}" if tried and tried.failure else "not recorded"
+
     def is_judged(self, record: Record) -> bool:
         return record.trial in self._last_final
 

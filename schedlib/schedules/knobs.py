@@ -11,8 +11,8 @@ from schedlib.errors import SchedlibError
 
 Value: TypeAlias = bool | int | str
 Values: TypeAlias = Mapping[str, Any]
-# What a knob accepts: True or False, any positive integer, or one of some values.
-Domain: TypeAlias = type[bool] | type[int] | tuple[Value, ...]
+# What a knob accepts: True or False, any positive integer, one in a range, or one of some values.
+Domain: TypeAlias = type[bool] | type[int] | range | tuple[Value, ...]
 V = TypeVar("V", bool, int, str)
 
 
@@ -120,7 +120,10 @@ class Questions:
 
 def check_value(name: str, value: Any, domain: Domain) -> Value:
     value = value.item() if hasattr(value, "item") else value  # NumPy's scalars
-    if not _is_in(value, domain):
+    if isinstance(domain, range):
+        if check_value(name, value, int) not in domain:
+            raise SchedlibError(f"Knob {name!r} must be at most {domain[-1]}, not {value}.")
+    elif not _is_in(value, domain):
         if isinstance(domain, tuple):
             wanted = "one of " + ", ".join(map(repr, domain))
         else:

@@ -28,6 +28,8 @@ from schedlib.tuning.workers import CallFailed, Pool, Worker
 _MAX_BUILDERS = 16
 _BUILD_SECONDS = 60
 _PROBE_SECONDS = 4
+# A server stops listening if its client vanishes, so a session may take this long to end.
+_GOODBYE_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ def open_bench(
     budget: Budget,
 ) -> Iterator[Bench]:
     linker = _linker(cross_compiler, remote=tracker is not None)
-    toolchain = Toolchain(str(target), linker, vector_math)
+    toolchain = Toolchain(str(target), linker, vector_math, remote=tracker is not None)
     builder_count = int(min(usable_cores(), _MAX_BUILDERS, max(budget.trials, 1)))
     with ExitStack() as stack:
         if tracker is None:
@@ -70,7 +72,7 @@ def open_bench(
             runner: Runner = LocalRunner(builders, target)
         else:
             tracker.check_key()
-            remote = stack.enter_context(Pool(1, budget))
+            remote = stack.enter_context(Pool(1, budget, _GOODBYE_SECONDS))
             runner = RemoteRunner(tracker, remote, target, budget)
             _probe(runner, remote, tracker, target, toolchain)
             remote.grow(tracker.count_servers())

@@ -11,6 +11,7 @@ from tvm.target import Target
 
 from schedlib.finishing import finish
 from schedlib.finishing.constants import hoist_packing
+from schedlib.tuning.crash_guard import write_crash_guard
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Toolchain:
     target: str  # as JSON
     linker: str | None  # None leaves the linking to the device
     vector_math: bool
+    remote: bool
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,8 @@ def build(serialized: str, constants: list[int], toolchain: Toolchain) -> Librar
     executable = tvm.compile(mod, target)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "candidate.so" if toolchain.linker else "candidate.tar")
-        if toolchain.linker:
-            executable.export_library(path, fcompile=cc.create_shared, cc=toolchain.linker)
-        else:
-            executable.export_library(path)
+        guard = [str(write_crash_guard(Path(folder), target))] if toolchain.remote else []
+        linking = {"fcompile": cc.create_shared, "cc": toolchain.linker} if toolchain.linker else {}
+        executable.export_library(path, addons=guard, **linking)
         packed = {position: hoisted.packed_type(position) for position in hoisted.packers}
         return Library(path.read_bytes(), path.suffix, packed)

@@ -22,6 +22,8 @@ _LINK_BYTES_A_SECOND = 500_000
 _SESSION_SECONDS = 10
 # How long to wait for a server that the tracker lists but never grants.
 _PATIENCE_SECONDS = 120
+# A candidate that has seen this many servers die is taken for the cause.
+_SERVERS_TO_LOSE = 3
 
 
 @dataclass(frozen=True)
@@ -91,17 +93,21 @@ class RemoteRunner:
         """A lost board and a crashing candidate look alike. Only the candidate fails twice."""
         traffic = 2 * run.uploads * sum(argument.nbytes for argument in run.exam.arguments)
         run = replace(run, timeout=run.timeout + _SESSION_SECONDS + traffic / _LINK_BYTES_A_SECOND)
-        failures = []
-        while len(failures) < 2:
+        failures: list[CallFailed] = []
+        lost = 0
+        while len(failures) < 2 and lost < _SERVERS_TO_LOSE:
             worker.wait_until_ready()
             server = self._wait_for_server(run.timeout)
             try:
                 return self.attempt(worker, run, server)
             except CallFailed as failure:
-                if self._tracker.still_lists(server):
-                    expired = "session has expired" in str(failure)
-                    failures.append(CallTimedOut(str(failure)) if expired else failure)
-        return failures[0]
+                if not self._tracker.still_lists(server):
+                    lost += 1
+                elif "session has expired" in str(failure):
+                    failures.append(CallTimedOut(f"it did not finish in {run.timeout:.0f} s"))
+                else:
+                    failures.append(failure)
+        return failures[0] if failures else CallFailed(f"{lost} servers were lost while running it")
 
     def _wait_for_server(self, longest_run: float) -> tuple[str, int, str]:
         give_up = time.monotonic() + longest_run + _PATIENCE_SECONDS

@@ -150,7 +150,7 @@ class Task:
         if self.default is None:
             sch, recipe = new_schedule(self.workload.func), Recipe(GENERIC)
         else:
-            sch, recipe = self.default.sch.copy(), self.default.recipe
+            sch, recipe = self.default.sch, self.default.recipe
         recipe = msgspec.structs.replace(recipe, default=True)
         return self._candidate(sch, recipe, Proposal(recipe.knobs))
 
@@ -177,7 +177,7 @@ class Task:
 
     def _realize(self, proposal: Proposal) -> Candidate | None:
         if proposal.sch is not None:
-            return self._candidate(proposal.sch.copy(), Recipe(GENERIC), proposal)
+            return self._candidate(proposal.sch, Recipe(GENERIC), proposal)
         assert self.default is not None
         knobs = Knobs(self.target, self.pinned, proposal.values)
         try:

@@ -31,7 +31,7 @@ class Tuner:
         self._budget, self._progress = budget, progress
         self._batch = max(BATCH, len(bench.builders.workers), 2 * bench.runner.width)
         self._trial_seconds = 0.3  # the latest cost of a trial, all told
-        self.failures: list[str] = []
+        self._failures = 0
 
     def run(self) -> None:
         for_caller = self._budget.reserved
@@ -123,14 +123,14 @@ class Tuner:
         self._work_dir.note(Tried(trial, round(self._trial_seconds, 3), failure, cause))
         self._budget.trials_done += 1
         if failure:
-            self.failures.append(f"{failure}: {cause}")
+            self._failures += 1
         elif candidate.library:
             task.libraries[trial] = candidate.library
             wanted = {record.trial for record in finalists(task)}
             task.libraries = {t: library for t, library in task.libraries.items() if t in wanted}
         timed = [task for task in self._tasks if task.best_seconds and task.default_seconds]
         default = sum(sum(t.calls.values()) * (t.default_seconds or 0) for t in timed)
-        self._progress.show(sum(t.weight for t in timed), default, len(self.failures))
+        self._progress.show(sum(t.weight for t in timed), default, self._failures)
 
     def _final_seconds(self, task: Task) -> float:
         share = task.weight / (sum(task.weight for task in self._tasks) or 1)

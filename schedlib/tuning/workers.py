@@ -37,10 +37,13 @@ class CallTimedOut(CallFailed):
 
 
 class Worker:
-    """A process that is started again whenever it has been lost."""
+    """A process that is started again whenever it has been lost.
 
-    def __init__(self, budget: Budget):
-        self._budget = budget
+    When it is no longer wanted, a call in progress has `grace` seconds to finish.
+    """
+
+    def __init__(self, budget: Budget, grace: float):
+        self._budget, self._grace = budget, grace
         self._process: subprocess.Popen[bytes] | None = None
         self._closed = False
         self.holds: object = None  # What the caller has left in this process, while it lives.
@@ -67,14 +70,16 @@ class Worker:
 
     def close(self) -> None:
         self._closed = True
-        self.stop()
+        self.stop(self._grace)
 
-    def stop(self) -> None:
+    def stop(self, grace: float = 0) -> None:
         process, self._process, self.holds = self._process, None, None
         if process is not None:
+            with suppress(subprocess.TimeoutExpired):
+                process.communicate(timeout=grace)
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
-            process.communicate()
+            process.wait()
             shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _start(self) -> None:
@@ -85,7 +90,7 @@ class Worker:
         script = Path(__file__).with_name("worker_main.py")
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, script, str(theirs.fileno()), self._scratch],
+                [sys.executable, script, str(theirs.fileno()), self._scratch, str(self._grace)],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
                 stderr=self._log,
@@ -101,7 +106,7 @@ class Worker:
         process, give_up = self._process, time.monotonic() + timeout
         while not self._channel.poll(0.2):
             if self._budget.seconds_left <= 0:
-                self.stop()
+                self.stop(self._grace)
                 raise OutOfTime
             if time.monotonic() > give_up:
                 self.stop()
@@ -129,10 +134,10 @@ class Worker:
 
 
 class Pool:
-    def __init__(self, size: int, budget: Budget):
-        self._budget = budget
+    def __init__(self, size: int, budget: Budget, grace: float = 0):
+        self._budget, self._grace = budget, grace
         self.is_closed = False
-        self.workers = [Worker(budget) for _ in range(size)]
+        self.workers = [Worker(budget, grace) for _ in range(size)]
 
     def __enter__(self) -> "Pool":
         return self
@@ -146,7 +151,7 @@ class Pool:
             worker.close()
 
     def grow(self, size: int) -> None:
-        self.workers += [Worker(self._budget) for _ in range(size - len(self.workers))]
+        self.workers += [Worker(self._budget, self._grace) for _ in range(size - len(self.workers))]
 
     def map(self, work: Callable[[Worker, Job], Result], jobs: Iterable[Job]) -> Iterator[Result]:
         """Each job on a free worker. Results come as they finish, and all before any error."""

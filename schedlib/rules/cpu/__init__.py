@@ -12,9 +12,12 @@ from schedlib.schedules.knobs import Domain, Knobs
 from schedlib.schedules.program import Program
 from schedlib.target import cpu_of
 
+_UNROLLED = range(1, 65)  # Past this, the code would take minutes to compile.
 _STYLE: dict[str, Domain] = {"vectorize": bool, "unroll": bool, "parallel": bool}
 _DENSE: dict[str, Domain] = {
-    **dict.fromkeys(("tile_m", "tile_n", "tile_k", "block_m", "block_n", "block_k"), int),
+    **dict.fromkeys(("tile_m", "tile_k"), _UNROLLED),
+    "tile_n": range(1, 513),
+    **dict.fromkeys(("block_m", "block_n", "block_k"), int),
     **dict.fromkeys(("blocking", "reorder", "packed", "prefetch"), bool),
     **_STYLE,
     "variant": VARIANTS,
@@ -22,8 +25,8 @@ _DENSE: dict[str, Domain] = {
 KNOBS: dict[str, dict[str, Domain]] = {
     "dense": _DENSE,
     "conv": _DENSE,
-    "reduction": {**_DENSE, "vectors": int},
-    "elementwise": {**_STYLE, "vectors": int},
+    "reduction": {**_DENSE, "vectors": range(1, 17)},
+    "elementwise": {**_STYLE, "vectors": range(1, 17)},
 }
 
 

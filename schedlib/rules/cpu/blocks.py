@@ -135,12 +135,8 @@ class Blocking:
             first_wait = panels * self._panel_bytes / MEMORY_BYTES if self.prefetch else 0
             return busy + first_wait
 
-        tasks = [(m, n) for n in _parts(self._panels) for m in self._row_options()]
+        tasks = [(m, n) for n in _parts(self._panels) for m in _parts(self._row_steps)]
         return min(filter(fits, tasks), key=cycles, default=(1, 1))
-
-    def _row_options(self) -> list[int]:
-        axis = self.kernel.view.blocked_row
-        return _parts(self._row_steps) if axis is None or axis.is_static else [2]
 
 
 def _parts(extent: int) -> list[int]:

@@ -100,7 +100,9 @@ def _tiles(kernel: Kernel, tile_n: int | None = None) -> list[tuple[int, int]]:
     """The register tiles that do not spill."""
     view, step = kernel.view, 1 if kernel.dot else kernel.lanes
     widths = {_fit_columns(kernel, step * n) for n in range(1, _MAX_TILE_VECTORS + 1)}
-    heights = range(1, min(view.rows, _MAX_TILE_ROWS) + 1)
+    # An edge tile of unknown height tests every row in every step, so keep it low.
+    tallest = _MAX_TILE_ROWS if view.row is None or view.row.is_static else 6
+    heights = range(1, min(view.rows, tallest) + 1)
     tiles = product(heights, [tile_n] if tile_n else sorted(widths, reverse=True))
     fitting = [tile for tile in tiles if kernel.registers(*tile) <= kernel.cpu.registers]
     return fitting or [(1, tile_n or min(widths))]
@@ -150,6 +152,8 @@ def _worth_packing(program: Program, kernel: Kernel, tile_m: int, tile_n: int) -
     view = kernel.view
     if kernel.must_pack or _strided_strips(kernel, tile_n):
         return True
+    if view.column and not view.column.is_static and view.rows > 1 and not kernel.dot:
+        return True  # An edge tile can read past the end of a panel, but not of the operand.
     if any(operand.buffer in program.constants for operand in kernel.packable):
         return view.columns > tile_n
     strips = volume(view.outer_rows) * ceil_div(view.rows, tile_m)
