@@ -1,8 +1,10 @@
 """Hand-written TIR schedules for Apache TVM that apply at once, tune and reload."""
 
 from schedlib import environment as _environment  # noqa: F401 - It must run before TVM loads.
+from schedlib import ops
 from schedlib.calls import apply_schedule, compile, load_tuning, prepare, space
 from schedlib.errors import DoesNotFit, SchedlibError, SchedlibWarning
+from schedlib.intrinsics import register_intrinsics
 from schedlib.report import Report, explain
 from schedlib.rules.registry import register_schedule
 from schedlib.schedules.knobs import Knobs
@@ -20,7 +22,9 @@ __all__ = [
     "compile",
     "explain",
     "load_tuning",
+    "ops",
     "prepare",
+    "register_intrinsics",
     "register_schedule",
     "resolve_target",
     "space",

@@ -13,6 +13,8 @@ TASK = "schedlib.task"
 PREFETCH = "schedlib.prefetch"
 # On a block: it only repacks an operand, so it can run at compile time if that is a constant.
 PACK = "schedlib.pack"
+# On a block: its integer sums may use saturating instructions.
+SATURATE = "schedlib.saturate"
 # On the root block: the schedule and knobs that made this trace, as JSON.
 RECIPE = "schedlib.recipe"
 
@@ -22,3 +24,6 @@ CONSTANTS = "schedlib.constants"
 PACKED = "schedlib.packed"
 # On a function: its row of `explain`, as JSON.
 OUTCOME = "schedlib.outcome"
+
+# Relax's `op_pattern` for a function that must not be fused with any other.
+OPAQUE_PATTERN = 8

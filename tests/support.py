@@ -2,6 +2,7 @@
 
 import os
 import platform
+import socket
 
 import numpy as np
 import tvm
@@ -139,3 +140,8 @@ def run_model(mod_or_executable, *inputs, target=HOST):
         built = tvm.compile(built, target)
     result = tvm.relax.VirtualMachine(built, tvm.cpu())["main"](*map(tvm.runtime.tensor, inputs))
     return result.numpy() if hasattr(result, "numpy") else [part.numpy() for part in result]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]

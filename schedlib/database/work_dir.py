@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -20,6 +20,7 @@ from schedlib.database.lines import Line, LineFile, append_lines, write_error
 from schedlib.database.records import Record
 from schedlib.database.workloads import Workload, digest_of, key_of, read_workload
 from schedlib.errors import SchedlibError, summarize
+from schedlib.intrinsics import require
 from schedlib.rules.recipe import new_schedule
 
 WORKLOADS = "database_workload.json"
@@ -88,8 +89,11 @@ class WorkDir:
         self.record_file.check_depth(line.number, line.text)
         trace = json.loads(line.text)[1][0]
         try:
-            for text in _embedded_json(trace):
-                self.record_file.check_depth(line.number, text.encode())
+            for text in _strings(trace):
+                if text.lstrip().startswith(("[", "{")):  # An index map, which TVM parses again.
+                    self.record_file.check_depth(line.number, text.encode())
+                elif text.startswith("schedlib."):
+                    require(text)
             return _apply(trace, record.workload)
         except (ValueError, TypeError, RuntimeError, LookupError) as error:
             self.record_file.skip(line.number, f"its trace no longer replays ({summarize(error)})")
@@ -105,9 +109,10 @@ class WorkDir:
     def add_record(self, workload: Workload, body: bytes) -> Record:
         """Append a record, and its workload if that is new. Both are on disk on return."""
         with self.writing():
-            line = line_format.encode_line(self.index_of(workload), body)
+            index = self.index_of(workload)
+            line = line_format.encode_line(index, body)
             append_lines(self.path / RECORDS, [line])
-        record = self._parse(Line(0, self.record_file.remember(line), line), [])
+        record = self._parse(Line(0, self.record_file.remember(line), line), {index: workload})
         assert record is not None
         return record
 
@@ -146,12 +151,12 @@ class WorkDir:
     def _read(self) -> None:
         with LineFile(self.path / WORKLOADS) as file:
             # A damaged line keeps its place, so that later records do not shift.
-            by_index = [read_workload(file, line) for line in file]
-        self.workloads = {workload.digest: workload for workload in by_index if workload}
+            by_index = {index: read_workload(file, line) for index, line in enumerate(file)}
+        self.workloads = {workload.digest: workload for workload in by_index.values() if workload}
         for line in self.record_file:
             self._parse(line, by_index)
 
-    def _parse(self, line: Line, by_index: list[Workload | None]) -> Record | None:
+    def _parse(self, line: Line, by_index: Mapping[int, Workload | None]) -> Record | None:
         fields = self.record_file.decode(line, line_format.LINE, "a tuning record")
         if fields is None:
             return None
@@ -166,7 +171,7 @@ class WorkDir:
         if recipe and recipe.workload:
             workload = self.workloads.get(recipe.workload)
         else:
-            workload = by_index[index] if 0 <= index < len(by_index) else None
+            workload = by_index.get(index)
         if workload is None or signature not in (None, workload.signature):
             self.record_file.skip(line.number, f"its workload is missing from {WORKLOADS}")
             return None
@@ -191,8 +196,7 @@ def _apply(trace: Any, workload: Workload) -> Schedule:
     return sch
 
 
-def _embedded_json(value: Any) -> list[str]:
-    """The strings in a trace that TVM will parse again: its index maps."""
+def _strings(value: Any) -> list[str]:
     if isinstance(value, list):
-        return [text for item in value for text in _embedded_json(item)]
-    return [value] if isinstance(value, str) and value.lstrip()[:1] in "[{" else []
+        return [text for item in value for text in _strings(item)]
+    return [value] if isinstance(value, str) else []

@@ -24,6 +24,9 @@ def finish(func: tirx.PrimFunc, target: Target, vector_math: bool = True) -> tir
             func = _finish_loops(func)
         if vector_math:
             func = func.with_body(inline_math(func.body))
+    else:
+        # For a GPU, `tvm.compile` fuses a module again, and can crash on a scheduled function.
+        func = func.with_attr("op_pattern", marks.OPAQUE_PATTERN)
     return func.with_attr({"tirx.is_scheduled": True, "tirx.noalias": True})
 
 

@@ -2,13 +2,14 @@
 
 from tvm import ir, relax, tirx
 
+from schedlib import marks
 from schedlib.analysis.ir import prim_funcs
 from schedlib.analysis.reductions import is_contraction
 from schedlib.analysis.stages import Stage, read_stages
 from schedlib.errors import DoesNotFit
 
 # Relax's OpPatternKind.
-_INJECTIVE, _TAKES_EPILOGUE, OPAQUE = 2, 4, 8
+_INJECTIVE, _TAKES_EPILOGUE = 2, 4
 
 
 def fuse(mod: ir.IRModule) -> ir.IRModule:
@@ -29,7 +30,7 @@ def fuse(mod: ir.IRModule) -> ir.IRModule:
 def _pattern(func: tirx.PrimFunc) -> int | None:
     """None leaves the choice to TVM."""
     if func.attrs.get("tirx.is_scheduled", False):
-        return OPAQUE
+        return marks.OPAQUE_PATTERN
     try:
         stages = read_stages(func)
     except DoesNotFit:

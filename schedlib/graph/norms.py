@@ -1,3 +1,41 @@
-"""Operators that TOPI lowers in a form which is inexact, or hard to run fast."""
+"""The norms, lowered here because TOPI's forms have faults.
 
-LEGALIZERS = {}
+Its layer norm computes E[x²] − E[x]², which cancels to nothing when the mean is large, and its
+RMS norm fails over all axes.
+"""
+
+import math
+from functools import partial
+
+from tvm import ir, relax, te, topi
+
+
+def _legalize(builder: relax.BlockBuilder, call: ir.Call, centre: bool) -> ir.Expr:
+    attrs = call.attrs
+    scaled, shifted = (attrs.scale, attrs.center) if centre else (True, False)
+
+    def norm(data: te.Tensor, *affine: te.Tensor) -> te.Tensor:
+        axes = [int(axis) % data.ndim for axis in attrs.axes]
+        wide = "float64" if str(data.dtype) == "float64" else "float32"
+        count = math.prod(data.shape[axis] for axis in axes).astype(wide)
+        x = topi.cast(data, wide)
+        if centre:
+            x = x - topi.sum(x, axes, keepdims=True) / count
+        power = topi.sum(x * x, axes, keepdims=True) / count
+        normal = topi.cast(x * topi.rsqrt(power + te.const(attrs.epsilon, wide)), data.dtype)
+
+        def element(*index: ir.Var) -> ir.Expr:
+            value, place = normal(*index), [index[axis] for axis in axes]
+            value = value * affine[0](*place) if scaled else value
+            return value + affine[1](*place) if shifted else value
+
+        return te.compute(data.shape, element, "norm")
+
+    name = "layer_norm" if centre else "rms_norm"
+    return builder.call_te(norm, *call.args, primfunc_name_hint=name)
+
+
+LEGALIZERS = {
+    "relax.nn.layer_norm": partial(_legalize, centre=True),
+    "relax.nn.rms_norm": partial(_legalize, centre=False),
+}

@@ -7,7 +7,7 @@ from tvm.target import Target
 
 from schedlib.analysis.reductions import is_contraction, is_convolution, is_pointwise_convolution
 from schedlib.errors import DoesNotFit
-from schedlib.rules import cpu
+from schedlib.rules import cpu, gpu
 from schedlib.schedules.knobs import Domain, Knobs
 from schedlib.schedules.program import Program
 
@@ -17,7 +17,7 @@ FAMILIES = {
     "reduction": "a reduction",
     "elementwise": "elementwise",
 }
-_BACKENDS = {"llvm": cpu}
+_BACKENDS = {"llvm": cpu, "cuda": gpu}
 
 
 def apply_family(sch: Schedule, knobs: Knobs, wanted: str | None) -> str:

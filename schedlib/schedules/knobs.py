@@ -84,6 +84,16 @@ class Knobs:
         """Keep a search from proposing values, given by name, that `allows` rejects."""
         self._limits.append(allows)
 
+    @property
+    def answers(self) -> dict[str, Any]:
+        """Every answer so far, by name."""
+        return dict(self._answers)
+
+    def revise(self, name: str, default: Value) -> None:
+        """Change a default that later answers have ruled out. A chosen value stands."""
+        if name not in self._pinned and name not in self._proposed:
+            self._answers[name] = default
+
     def unsearched(self) -> "Knobs":
         """Knobs for a minor part of the function: pinned values hold, and the rest are defaults."""
         return Knobs(self.target, self._pinned)
@@ -111,7 +121,7 @@ class Questions:
 
     @classmethod
     def of(cls, knobs: Knobs) -> "Questions":
-        return cls(dict(knobs._answers), tuple(knobs._space.values()), tuple(knobs._limits))
+        return cls(knobs.answers, tuple(knobs._space.values()), tuple(knobs._limits))
 
     def allow(self, proposed: Values) -> bool:
         values = {**self.answers, **proposed}

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import tvm
-from tvm.target import Target, codegen
+from tvm.target import Target, TargetKind, codegen
 
 from schedlib.environment import thread_count
 from schedlib.errors import SchedlibError, summarize
+from schedlib.target.gpu import capability_of
 
 TargetLike: TypeAlias = Target | Mapping[str, Any] | str | None
 
@@ -27,6 +28,7 @@ BOARDS: dict[str, dict[str, Any]] = {
     "pi5": {**_AARCH64_BOARD, "mcpu": "cortex-a76"},
 }
 _ASSUMED_BOARD_CORES = 4
+_ASSUMED_GPU = "sm_80"
 # A hypervisor may hide these from a CPU model that has them.
 _MASKABLE_FEATURES = ("avx", "avx2", "fma", "avx512f", "avx512vnni", "avxvnni")
 
@@ -40,6 +42,10 @@ def resolve_target(target: TargetLike = None) -> Target:
     config = target_config(target)
     if config["kind"] == "llvm":
         _complete_cpu(config)
+    elif config["kind"] == "cuda":
+        capability_of(config["arch"])
+        config.setdefault("max_threads_per_block", 1024)
+        config.setdefault("max_shared_memory_per_block", 48 * 1024)
     return _make_target(config)
 
 
@@ -128,7 +134,7 @@ def _parse(text: str) -> Target | dict[str, Any]:
             f"'cuda -arch=sm_80'), one of TVM's tags, or one of {', '.join(BOARDS)}."
         ) from error
     config: dict[str, Any] = {"kind": kind}
-    types = Target("llvm").kind.options | _make_target({"kind": kind}).kind.options
+    types = TargetKind.options_from_name(kind)
     while options:
         name, equals, value = options.pop(0).lstrip("-").partition("=")
         if not equals:
@@ -148,6 +154,9 @@ def _option_value(text: str, option_type: str) -> Any:
 def _make_target(config: dict[str, Any]) -> Target:
     if config.get("mcpu") == "native":
         config["mcpu"] = codegen.llvm_get_system_cpu()
+    if config.get("kind") == "cuda" and "arch" not in config:
+        gpu = tvm.cuda(0)
+        config["arch"] = f"sm_{gpu.compute_version.replace('.', '')}" if gpu.exist else _ASSUMED_GPU
     try:
         if config.get("kind") == "llvm" and "mcpu" in config:
             _check_cpu_name(config)

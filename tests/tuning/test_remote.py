@@ -12,7 +12,7 @@ import time
 
 import pytest
 from faults import doubler, faulty
-from support import HOST, check_matmul, matmul
+from support import HOST, check_matmul, free_port, matmul
 
 import schedlib
 from schedlib import SchedlibError
@@ -20,11 +20,6 @@ from schedlib.database.work_dir import RECORDS, WorkDir
 from schedlib.tuning.tracker import Tracker
 
 KEY = "board"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class Fleet:

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-gpu lint bench
+
+demo: $(VENV)/.installed
+	$(BIN)/schedlib demo
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 --dist loadfile
+
+test-gpu: $(VENV)/.installed-dev $(VENV)/.installed-bench-gpu
+	$(BIN)/pytest -m gpu
+	$(BIN)/python benchmarks/gpu.py
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy schedlib
+
+bench: $(VENV)/.installed-bench
+	$(BIN)/python benchmarks/dense.py
+	$(BIN)/python benchmarks/models.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e .
+	touch $@
+
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e ".[$*]"
+	touch $@

@@ -1,0 +1,48 @@
+"""Everything that is not a matrix product: a thread for each element, or a block for each row."""
+
+from tvm.s_tir import Schedule
+from tvm.s_tir.schedule import LoopRV
+
+from schedlib.analysis.dataflow import Member
+from schedlib.analysis.stages import Stage
+from schedlib.schedules.epilogue import attach, claim_epilogue
+from schedlib.schedules.program import Program
+
+
+def schedule_by_element(program: Program, stage: Stage, threads: int, fuse_epilogue: bool) -> None:
+    """Right for any stage. A reduction runs in its thread, in its own order."""
+    sch = program.sch
+    epilogue = claim_epilogue(program, stage, "local") if fuse_epilogue and stage.is_reduction else []
+    outputs = [loop for axis, loop in program.loops(stage).items() if not axis.is_reduction]
+    block = program.take(stage)
+    if not outputs:
+        outputs = [sch.add_unit_loop((sch.get_loops(block) or [block])[0])]
+    attach(program, epilogue, outputs[-1])
+    blocks, lanes = sch.split(sch.fuse(*outputs), [None, threads])
+    sch.bind(blocks, "blockIdx.x")
+    sch.bind(lanes, "threadIdx.x")
+
+
+def schedule_by_row(program: Program, members: list[Member], threads: int) -> None:
+    """A block's threads share each stage of one row. What they pass on stays in shared memory."""
+    sch, last = program.sch, members[-1]
+    loops = program.loops(last.stage)
+    rows = [loops.pop(axis) for axis in last.axes.values()]
+    rows = rows or [sch.add_unit_loop(sch.get_loops(program.blocks[last.stage])[0])]
+    if len(rows) + len(loops) > 1:
+        sch.reorder(*rows, *loops.values())
+    for member in reversed(members[:-1]):
+        block = program.blocks[member.stage]
+        sch.compute_at(block, rows[-1], preserve_unit_loops=True)
+        for index in range(len(member.stage.block.writes)):
+            sch.set_scope(block, index, "shared")
+    own_loops = [*(program.moved_loops(member.stage) for member in members[:-1]), loops]
+    sch.bind(sch.fuse(*rows), "blockIdx.x")
+    for member, own in zip(members, own_loops, strict=True):
+        block = program.take(member.stage)
+        shared = [loop for axis, loop in own.items() if axis.is_reduction == member.stage.is_reduction]
+        _share(sch, shared or [sch.add_unit_loop(block)], threads)
+
+
+def _share(sch: Schedule, loops: list[LoopRV], threads: int) -> None:
+    sch.bind(sch.split(sch.fuse(*loops), [None, threads])[1], "threadIdx.x")

@@ -1,0 +1,79 @@
+"""Everything in a model besides the plain matrix product."""
+
+import numpy as np
+import pytest
+import tvm
+from onnx_models import cnn, reference, transformer
+from support import assert_close, random_inputs, run, shape_of
+from tvm import te, topi
+from tvm.relax.frontend.onnx import from_onnx
+
+import schedlib
+
+
+def dense_with_bias(x, w, bias):
+    return topi.nn.dense(x, w, out_dtype="float32").astype("float16") + bias
+
+
+CASES = {
+    "float16 dense with bias": ("dense", "float16", [(1, 512), (1000, 512), (1, 1000)], dense_with_bias),
+    "matrix-vector": ("dense", "float32", [(1, 70), (70, 300)], topi.matmul),
+    "attention": ("dense", "float32", [(3, 21, 12), (3, 21, 12)], topi.nn.batch_matmul),
+    "conv NHWC": (
+        "conv",
+        "float32",
+        [(2, 9, 7, 5), (3, 3, 5, 20)],
+        lambda x, w: topi.nn.relu(topi.nn.conv(x, w, 2, 1, 1, 1, "NHWC", "HWIO")),
+    ),
+    "conv NCHW": ("conv", "float32", [(1, 4, 8, 8), (8, 4, 3, 3)], lambda x, w: topi.nn.conv2d_nchw(x, w, 1, 1, 1)),
+    "conv int8": (
+        "conv",
+        "int8",
+        [(1, 6, 6, 16), (3, 3, 16, 24)],
+        lambda x, w: topi.nn.conv(x, w, 1, 1, 1, 1, "NHWC", "HWIO", "int32"),
+    ),
+    "depthwise": (
+        "conv",
+        "float32",
+        [(1, 8, 8, 6), (3, 3, 1, 6)],
+        lambda x, w: topi.nn.relu(topi.nn.conv(x, w, 1, 1, 1, 6, "NHWC", "HWIO")),
+    ),
+    "pool": (
+        "reduction",
+        "float32",
+        [(1, 7, 7, 512)],
+        lambda x: topi.nn.pool2d(x, (7, 7), (1, 1), (1, 1), (0,) * 4, "avg", layout="NHWC"),
+    ),
+    "softmax": ("reduction", "float32", [(2, 3, 150)], topi.nn.softmax),
+    "layer norm": ("reduction", "float32", [(5, 70), (70,)], lambda x, g: topi.nn.layer_norm(x, g, g, [-1])),
+    "sum": ("reduction", "float32", [(9, 50)], topi.sum),
+    "argmax": ("reduction", "float32", [(9, 50)], lambda x: topi.argmax(x, 1)),
+    "transpose": ("elementwise", "float32", [(9, 50)], lambda x: topi.transpose(topi.exp(x))),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_operator(check_cuda, name):
+    family, dtype, shapes, operator = CASES[name]
+    tensors = [te.placeholder(shape, dtype) for shape in shapes]
+    func = te.create_prim_func([*tensors, out := operator(*tensors)])
+    inputs = random_inputs(func, len(shapes))
+    (wanted,) = run(tvm.compile(func, "llvm")["main"], inputs, [(shape_of(func.params[-1]), out.dtype)])
+    check_cuda(func, family, inputs, wanted)
+
+
+@pytest.mark.parametrize("model", [cnn(), transformer(), transformer("n")], ids=["cnn", "static", "symbolic"])
+def test_a_whole_model_builds_with_every_function_bound(model):
+    target = schedlib.resolve_target("cuda -arch=sm_80")
+    mod = schedlib.apply_schedule(from_onnx(model), target=target)
+    assert {(row.origin, row.reason) for row in schedlib.explain(mod)} == {("default", "")}
+    assert isinstance(tvm.compile(mod, target), tvm.runtime.Executable)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not tvm.cuda().exist, reason="there is no GPU")
+@pytest.mark.parametrize(("model", "shape"), [(cnn(), (1, 3, 20, 18)), (transformer(), (2, 19, 48))])
+def test_a_whole_model_runs(model, shape):
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    vm = tvm.relax.VirtualMachine(schedlib.compile(from_onnx(model), "cuda"), tvm.cuda())
+    assert_close(vm["main"](tvm.runtime.tensor(x, tvm.cuda())).numpy(), reference(model, x)[0], 1e-3)

@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+import tvm
+from onnx_models import Net, cnn, reference, transformer
+from support import HOST, assert_close, random_array, run_model
+from tvm.relax.frontend.onnx import from_onnx
+
+import schedlib
+from schedlib.calls import optimize
+
+RNG = np.random.default_rng(0)
+MODELS = {"cnn": (cnn, (2, 3, 20, 18), 0), "transformer": (transformer, (2, 19, 48), 1)}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_function_is_scheduled_and_agrees_with_onnx_runtime(name):
+    build, shape, open_axis = MODELS[name]
+    model, x = build(shape[open_axis]), random_array(RNG, shape)
+    mod = from_onnx(model)
+    before = tvm.ir.save_json(mod)
+    applied = schedlib.apply_schedule(mod)
+    assert {(row.origin, row.reason) for row in schedlib.explain(applied)} == {("default", "")}
+    for built in (applied, schedlib.compile(mod)):
+        assert_close(run_model(built, x), reference(model, x)[0])
+    assert tvm.ir.save_json(mod) == before
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_symbolic_dimension_is_right_at_every_size(name):
+    build, shape, open_axis = MODELS[name]
+    model = build("n")
+    executable = schedlib.compile(from_onnx(model))
+    for size in (1, 5, 70):
+        x = random_array(RNG, [size if d == open_axis else n for d, n in enumerate(shape)])
+        assert_close(run_model(executable, x), reference(model, x)[0])
+
+
+def test_what_prepare_fuses_and_folds():
+    prepared = schedlib.prepare(from_onnx(transformer()))
+    names = [row.function for row in schedlib.explain(prepared)]
+    assert not any("transpose" in name for name in names)
+    assert sum("mean" in name for name in names) == 1
+    tvm.ir.assert_structural_equal(schedlib.prepare(prepared), prepared)
+
+    script = schedlib.prepare(from_onnx(cnn()))["main"].script()
+    assert "sqrt" not in script and "batch_norm" not in script
+    assert script.count("transpose") == 3  # on the way in, for the shuffle, and on the way out
+
+
+def test_only_compile_packs_weights_ahead():
+    n = Net(40, 64)
+    mod = from_onnx(n.model(n("MatMul", "x", n.weight(64, 200))))
+
+    def weight_rank(result):
+        (row,) = schedlib.explain(result)
+        return len(result[row.function].params[1].ty.shape)
+
+    assert weight_rank(schedlib.apply_schedule(mod)) == 2
+    assert weight_rank(optimize(mod, HOST, None, True)[0]) == 3
+
+
+def test_a_convolution_with_two_users_keeps_its_own_weights():
+    n = Net(1, 4, 6, 6)
+    conv = n("Conv", "x", n.weight(8, 4, 3, 3))
+    model, x = n.model(n.norm(conv, 8), n("Relu", conv)), random_array(RNG, n.shape)
+    for got, wanted in zip(run_model(schedlib.compile(from_onnx(model)), x), reference(model, x)):
+        assert_close(got, wanted)
+
+
+def test_layer_norm_of_values_far_from_zero():
+    n = Net(4, 96)
+    model = n.model(n("LayerNormalization", "x", np.ones(96), np.zeros(96)))
+    x = random_array(RNG, n.shape) + 1000
+    wanted = (x - np.float64(x).mean(1, keepdims=True)) / np.float64(x).std(1, keepdims=True)
+    assert_close(run_model(schedlib.compile(from_onnx(model)), x), wanted, 1e-3)
+
+
+def test_tune_then_load_and_compile(tmp_path):
+    model, x = transformer(), random_array(RNG, (2, 19, 48))
+    mod = from_onnx(model)
+    tuned = schedlib.tune(mod, work_dir=tmp_path, max_trials=14, progress=False)
+    assert {row.origin for row in schedlib.explain(tuned)} == {"tuned"}
+    loaded = schedlib.load_tuning(from_onnx(model), tmp_path, strict=True)
+    assert list(schedlib.explain(loaded)) == list(schedlib.explain(tuned))
+    for built in (loaded, schedlib.compile(mod, work_dir=tmp_path)):
+        assert_close(run_model(built, x), reference(model, x)[0])

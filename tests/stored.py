@@ -1,0 +1,24 @@
+"""Work dirs with made-up times, written through the same code as measured ones."""
+
+from support import HOST
+
+from schedlib.database.journal import Named
+from schedlib.database.records import encode_body
+from schedlib.database.work_dir import WorkDir
+from schedlib.database.workloads import Workload
+from schedlib.rules.recipe import Recipe, first_fit, sign
+from schedlib.rules.registry import find_rules
+
+
+def store(path, func, times, target=HOST, name="main"):
+    """One record for each {tile_m: seconds}. The first counts as the default."""
+    workload = Workload.of(func)
+    with WorkDir(path, create=True) as work_dir:
+        work_dir.note(Named(workload.digest, name, 1))
+        for index, (tile_m, seconds) in enumerate(times.items()):
+            rules = find_rules("dense", target, {})
+            attempt = first_fit(rules, workload.func, target, {"tile_m": tile_m})
+            trial = f"{workload.digest}-{tile_m}"
+            sign(attempt.sch, Recipe("dense", attempt.recipe.knobs, [], index == 0, workload.digest, trial))
+            body = encode_body(attempt.sch.trace, [seconds] if seconds else [], target, workload)
+            work_dir.add_record(workload, body)
