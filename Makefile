@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile
 
-test-gpu: $(VENV)/.installed-dev $(VENV)/.installed-bench-gpu
+test-gpu: $(VENV)/.installed-dev $(VENV)/.installed-gpu
 	$(BIN)/pytest -m gpu
 	$(BIN)/python benchmarks/gpu.py
 

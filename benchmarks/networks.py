@@ -20,7 +20,7 @@ class Builder:
         return output
 
     def weight(self, name, drawn):
-        values = self.trained.get(name, drawn) if self.trained else drawn
+        values = self.trained[name] if self.trained else drawn
         self.weights.append(numpy_helper.from_array(np.float32(values), f"w{len(self.weights)}"))
         return self.weights[-1].name
 
@@ -42,20 +42,24 @@ class Builder:
     def relu6(self, x):
         return self.node("Clip", x, self.weight("", 0), self.weight("", 6))
 
+    def every_other(self, x, top, left):
+        bounds = ([top, left], [2**30] * 2, [2, 3], [2, 2])
+        for values in bounds:
+            self.weights.append(numpy_helper.from_array(np.int64(values), f"w{len(self.weights)}"))
+        return self.node("Slice", x, *(weight.name for weight in self.weights[-4:]))
+
+    def model(self, inputs, outputs):
+        graph = helper.make_graph(self.nodes, "network", inputs, outputs, self.weights)
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
     def classifier(self, x, width, path, name=""):
         x = self.node("Flatten", self.node("GlobalAveragePool", x))
         drawn = self.random.standard_normal((1000, width)) / width**0.5
         weights = self.weight(f"{name}.weight", drawn), self.weight(f"{name}.bias", drawn[:, 0])
         y = self.node("Gemm", x, *weights, transB=1)
-        graph = helper.make_graph(
-            self.nodes,
-            "network",
-            [helper.make_tensor_value_info("image", TensorProto.FLOAT, [1, 3, 224, 224])],
-            [helper.make_tensor_value_info(y, TensorProto.FLOAT, [1, 1000])],
-            self.weights,
-        )
-        opsets = [helper.make_opsetid("", 17)]
-        onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8), path)
+        inputs = [helper.make_tensor_value_info("image", TensorProto.FLOAT, [1, 3, 224, 224])]
+        outputs = [helper.make_tensor_value_info(y, TensorProto.FLOAT, [1, 1000])]
+        onnx.save(self.model(inputs, outputs), path)
         return Path(path)
 
 

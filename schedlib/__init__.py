@@ -1,10 +1,11 @@
 """Hand-written TIR schedules for Apache TVM that apply at once, tune and reload."""
 
 from schedlib import environment as _environment  # noqa: F401 - It must run before TVM loads.
-from schedlib import ops
+from schedlib import ops, quantization
 from schedlib.calls import apply_schedule, compile, load_tuning, prepare, space
 from schedlib.errors import DoesNotFit, SchedlibError, SchedlibWarning
 from schedlib.intrinsics import register_intrinsics
+from schedlib.quantization import QConfig, quantize
 from schedlib.report import Report, explain
 from schedlib.rules.registry import register_schedule
 from schedlib.schedules.knobs import Knobs
@@ -15,6 +16,7 @@ __version__ = "0.1.0"
 __all__ = [
     "DoesNotFit",
     "Knobs",
+    "QConfig",
     "Report",
     "SchedlibError",
     "SchedlibWarning",
@@ -24,6 +26,8 @@ __all__ = [
     "load_tuning",
     "ops",
     "prepare",
+    "quantization",
+    "quantize",
     "register_intrinsics",
     "register_schedule",
     "resolve_target",

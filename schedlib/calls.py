@@ -16,7 +16,7 @@ from schedlib.outcomes import Outcome, assemble, by_rule, by_trusted_rule, loade
 from schedlib.report import is_scheduled
 from schedlib.rules.registry import AUTO, Rule, ScheduleLike, check_knob_names, find_rules
 from schedlib.schedules.knobs import Values
-from schedlib.target import TargetLike, resolve_target, target_key
+from schedlib.target import TargetLike, names_its_cpu, resolve_target, target_key
 from schedlib.text import some_of
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ def apply_schedule(
     `schedule` names a family or a registered schedule, or is a schedule function. `functions`
     narrows by name or glob. Knobs that are given are pinned.
     """
+    portable = not names_its_cpu(target)
     mod, target = as_module(mod), resolve_target(target)
     rules = find_rules(schedule, target, knobs)
     mod = graph.prepare(mod, target)
@@ -58,7 +59,7 @@ def apply_schedule(
         check_asked(knobs, rules, [row.knobs for row in fitted])
     elif rules[-1].name != AUTO:
         warn_of_no_match(rules[-1].name, selected, outcomes)
-    return assemble(mod, outcomes, target, vector_math)
+    return assemble(mod, outcomes, target, vector_math, portable)
 
 
 def load_tuning(
@@ -73,8 +74,8 @@ def load_tuning(
 
     A function with no record gets its default schedule and a warning; with `strict`, an error.
     """
-    mod, outcomes, target = _load(as_module(mod), work_dir, target, strict)
-    return assemble(mod, outcomes, target, vector_math)
+    mod, outcomes, resolved = _load(as_module(mod), work_dir, target, strict)
+    return assemble(mod, outcomes, resolved, vector_math, portable=not names_its_cpu(target))
 
 
 def compile(
@@ -110,7 +111,7 @@ def optimize(
         mod, outcomes, target = _load(as_module(mod), work_dir, target, strict=False)
     mod, packed = pack_constants(mod, {name: o.func for name, o in outcomes.items()})
     outcomes = {name: Outcome(packed[name], outcome.row) for name, outcome in outcomes.items()}
-    return assemble(mod, outcomes, target, vector_math), target
+    return assemble(mod, outcomes, target, vector_math, portable=False), target
 
 
 def unscheduled_only(functions: Mapping[str, tirx.PrimFunc]) -> dict[str, tirx.PrimFunc]:

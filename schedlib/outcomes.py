@@ -29,10 +29,10 @@ class Outcome:
         reasons = dict.fromkeys(filter(None, [self.row.reason, reason]))
         return replace(self, row=replace(self.row, reason="; ".join(reasons)))
 
-    def finished(self, target: Target, vector_math: bool) -> tirx.PrimFunc:
+    def finished(self, target: Target, vector_math: bool, portable: bool) -> tirx.PrimFunc:
         unscheduled = self.row.origin == "unscheduled"
         return with_row(
-            self.func if unscheduled else finish(self.func, target, vector_math), self.row
+            self.func if unscheduled else finish(self.func, target, vector_math, portable), self.row
         )
 
 
@@ -96,9 +96,9 @@ def by_trusted_rule(
 
 
 def assemble(
-    mod: ir.IRModule, outcomes: Mapping[str, Outcome], target: Target, vector_math: bool
+    mod: ir.IRModule, outcomes: Mapping[str, Outcome], target: Target, vector_math: bool, portable: bool
 ) -> ir.IRModule:
-    return with_functions(mod, {n: o.finished(target, vector_math) for n, o in outcomes.items()})
+    return with_functions(mod, {n: o.finished(target, vector_math, portable) for n, o in outcomes.items()})
 
 
 def _transplant(scheduled: tirx.PrimFunc, original: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -29,7 +29,7 @@ from schedlib.outcomes import (
 from schedlib.rules.recipe import first_fit, with_constants
 from schedlib.rules.registry import AUTO, GENERIC, Rule, ScheduleLike, check_knob_names, find_rules
 from schedlib.schedules.knobs import Values
-from schedlib.target import TargetLike, resolve_remote_target, resolve_target
+from schedlib.target import TargetLike, names_its_cpu, resolve_remote_target, resolve_target
 from schedlib.text import some_of
 from schedlib.tuning.bench import open_bench
 from schedlib.tuning.budget import Budget
@@ -75,6 +75,7 @@ def tune(
     tracker = None if rpc_key is None else Tracker(rpc_tracker, rpc_key)
     if tracker:
         tracker.check_key()
+    portable = not names_its_cpu(target)
     target = resolve_remote_target(target) if tracker else resolve_target(target)
     generic = isinstance(schedule, str) and schedule == GENERIC
     if generic:
@@ -96,7 +97,7 @@ def tune(
                 Tuner(tasks, bench, directory, budget, bar).run()
             plan.check_some_trial_worked()
             outcomes = plan.outcomes()
-    return assemble(mod, outcomes, target, vector_math)
+    return assemble(mod, outcomes, target, vector_math, portable)
 
 
 class _Plan:

@@ -145,3 +145,22 @@ def run_model(mod_or_executable, *inputs, target=HOST):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def int8_matmul(m, n, k, dtype="int8", transposed=False):
+    """A function, and its NumPy reference."""
+    a, b = te.placeholder((m, k), dtype), te.placeholder((n, k) if transposed else (k, n), "int8")
+    c = schedlib.ops.gemm_int8(a, b, b_layout="column" if transposed else "row")
+    return te.create_prim_func([a, b, c]), lambda x, w: np.int64(x) @ (w.T if transposed else w)
+
+
+def int8_conv(ins, outs, dtype="int8"):
+    x, w = te.placeholder((1, 7, 9, ins), dtype), te.placeholder((3, 3, ins, outs), "int8")
+    y = tvm.topi.nn.conv(x, w, 1, 1, 1, 1, "NHWC", "HWIO", "int32")
+
+    def reference(image, weights):
+        padded = np.pad(np.int64(image), [(0, 0), (1, 1), (1, 1), (0, 0)])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
+        return np.einsum("nhwcij,ijco->nhwo", windows, np.int64(weights))
+
+    return te.create_prim_func([x, w, y]), reference

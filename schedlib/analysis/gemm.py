@@ -46,20 +46,6 @@ class Gemm:
     def is_static(self) -> bool:
         return all(axis.is_static for axis in self.stage.axes)
 
-    @property
-    def product_types(self) -> tuple[str, str, str] | None:
-        """(left, right, sum), if the update is exactly `sum + cast(left) * cast(right)`."""
-        body = self.stage.block.body
-        if not isinstance(body, tirx.BufferStore) or not isinstance(body.value.b, tirx.Mul):
-            return None
-        factors = [body.value.b.a, body.value.b.b]
-        loads = [factor.value if isinstance(factor, tirx.Cast) else factor for factor in factors]
-        init = self.stage.block.init
-        starts_at_zero = isinstance(init, tirx.BufferStore) and _is_zero(init.value)
-        if not starts_at_zero or not all(isinstance(load, ir.TensorLoad) for load in loads):
-            return None
-        return dtype_of(loads[0]), dtype_of(loads[1]), dtype_of(body.buffer)
-
     def is_depth_contiguous(self, operand: Access) -> bool:
         """Whether neighbours in memory are along the depth, and not along the rows or columns."""
         own = [axis for axis in self.rows + self.columns if axis in operand.axes]
@@ -76,7 +62,3 @@ def _vanishes_on_zeros(stage: Stage) -> bool:
         return vanishes(term.value) if isinstance(term, tirx.Cast) else isinstance(term, ir.TensorLoad)
 
     return all(vanishes(term) for _, term in split_updates(stage.block.body) or [])
-
-
-def _is_zero(value: ir.Expr) -> bool:
-    return isinstance(value, tirx.IntImm | tirx.FloatImm) and value.value == 0

@@ -2,7 +2,7 @@
 
 from tvm import ir, tirx
 
-from schedlib.analysis.ir import find, same, statements, substitute, variables
+from schedlib.analysis.ir import dtype_of, find, same, statements, substitute, variables
 from schedlib.analysis.stages import Access, Stage
 
 Combiner = type[tirx.Add] | type[tirx.Max] | type[tirx.Min]
@@ -93,12 +93,32 @@ def is_pointwise_convolution(stage: Stage) -> bool:
     return sum(axis.is_reduction for axis in stage.axes) > max(len(stage.reduced), 1)
 
 
+def product_types(stage: Stage) -> tuple[str, str, str] | None:
+    """(left, right, sum), if a stage is exactly `sum + cast(left) * cast(right)`, from zero."""
+    body, init = stage.block.body, stage.block.init
+    if not isinstance(body, tirx.BufferStore) or not isinstance(init, tirx.BufferStore):
+        return None
+    if not isinstance(body.value, tirx.Add) or not isinstance(body.value.b, tirx.Mul):
+        return None
+    factors = [body.value.b.a, body.value.b.b]
+    loads = [factor.value if isinstance(factor, tirx.Cast) else factor for factor in factors]
+    from_zero = isinstance(init.value, tirx.IntImm | tirx.FloatImm) and init.value.value == 0
+    if not from_zero or not all(isinstance(load, ir.TensorLoad) for load in loads):
+        return None
+    return dtype_of(loads[0]), dtype_of(loads[1]), dtype_of(body.buffer)
+
+
 def multiplications(stage: Stage) -> int:
     """Vector instructions that one step of a reduction costs, taking each product as an FMA."""
     parts = split_updates(stage.block.body)
     if parts is None:
         return 2 * len(stage.writes)
-    return sum(max(len(_products(term)), 1) for _, term in parts)
+    return sum(_addends(term) for _, term in parts)
+
+
+def _addends(term: ir.Expr) -> int:
+    """What a term computes from one operand alone is shared by a whole row or column."""
+    return _addends(term.a) + _addends(term.b) if isinstance(term, tirx.Add | tirx.Sub) else 1
 
 
 def _products(term: ir.Expr) -> list[ir.Expr]:

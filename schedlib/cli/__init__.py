@@ -100,5 +100,6 @@ def _model_options(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         action="store_false",
         help="call libm for exp, erf, tanh and sigmoid",
     )
-    parser.set_defaults(int8=False)
+    parser.add_argument("--int8", action="store_true", help="quantize the model first")
+    parser.add_argument("--calibration", metavar="DATA.npz", help="samples of each input, by name")
     return parser

@@ -94,8 +94,14 @@ def relative_error(got: np.ndarray, wanted: np.ndarray) -> float:
 
 
 def _load(options: argparse.Namespace) -> tuple[OnnxModel, ir.IRModule]:
+    if options.int8 != bool(options.calibration):
+        raise SchedlibError("--int8 and --calibration DATA.npz go together.")
     model = load_onnx(Path(options.model), options.shape)
-    return model, model.mod
+    if not options.int8:
+        return model, model.mod
+    mod = schedlib.quantize(model.mod, model.batches(Path(options.calibration)))
+    print(schedlib.quantization.report(mod), end="\n\n")
+    return model, mod
 
 
 def _tune(mod: ir.IRModule, options: argparse.Namespace) -> ir.IRModule:

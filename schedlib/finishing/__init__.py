@@ -15,13 +15,17 @@ from schedlib.finishing.stack import move_to_stack
 from schedlib.finishing.tails import peel_tails
 from schedlib.finishing.transposes import transpose_in_registers
 from schedlib.finishing.vector_math import inline_math
-from schedlib.target import is_cpu
+from schedlib.target import Cpu, cpu_of, is_cpu
+from schedlib.finishing.dots import use_dot_products
+from schedlib.finishing.sums import chain_products
 
 
-def finish(func: tirx.PrimFunc, target: Target, vector_math: bool = True) -> tirx.PrimFunc:
+def finish(func: tirx.PrimFunc, target: Target, vector_math: bool = True, portable: bool = False) -> tirx.PrimFunc:
+    """`portable` is for a function that may be built for a lesser CPU than `target`."""
+    func = func.with_body(chain_products(func.body))
     if is_cpu(target):
         if any(_is_marked(loop) for loop in find(func.body, tirx.For)):
-            func = _finish_loops(func)
+            func = _finish_loops(func, cpu_of(target), portable)
         if vector_math:
             func = func.with_body(inline_math(func.body))
     else:
@@ -34,7 +38,7 @@ def _is_marked(loop: tirx.For) -> bool:
     return marks.TILE in loop.annotations or marks.LANES in loop.annotations
 
 
-def _finish_loops(func: tirx.PrimFunc) -> tirx.PrimFunc:
+def _finish_loops(func: tirx.PrimFunc, cpu: Cpu, portable: bool) -> tirx.PrimFunc:
     # TVM's own first steps of a build: they leave plain loops, and buffers of their final size.
     body = _run(
         func,
@@ -47,8 +51,8 @@ def _finish_loops(func: tirx.PrimFunc) -> tirx.PrimFunc:
         s_tir.transform.StmtSimplify(),
     ).body
     body = prefetch_panels(body, {func.params[int(i)] for i in func.attrs.get(marks.PACKED, [])})
-    for step in (peel_tails, spread_over_lanes, transpose_in_registers):
-        body = step(body)
+    body = spread_over_lanes(peel_tails(body))
+    body = use_dot_products(transpose_in_registers(body), cpu.lanes(4), portable)
     body = _run(func.with_body(body), s_tir.transform.ConvertSSA()).body
     body = move_to_stack(body)
     root = s_tir.SBlock([], [], [], "root", body)  # Relax's analyses expect one.

@@ -33,7 +33,9 @@ def move_to_stack(body: tirx.Stmt) -> tirx.Stmt:
 
     def declare(alloc: tirx.AllocBuffer) -> tirx.Stmt:
         if alloc.buffer not in moved:
-            return alloc
+            # A use of its address keeps the build from sizing it again, which on peeled loops
+            # can give a size in terms of another loop's variable.
+            return sequence([alloc, tirx.Evaluate(alloc.buffer.data)])
         words = tirx.tvm_stack_alloca("shape", -(-_bytes(alloc.buffer) // _WORD_BYTES))
         slot = ir.Var("slot", words.ty)
         pointer = tirx.reinterpret(tirx.buffer_data_pointer_type(alloc.buffer), slot)

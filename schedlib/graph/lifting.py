@@ -1,11 +1,11 @@
 """Elementwise operators that a frontend has already lowered, such as ONNX's Clip, in any layout."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from tvm import ir, te, tirx
+from tvm import ir, relax, te, tirx
 
-from schedlib.analysis.ir import rewrite, same, variables
+from schedlib.analysis.ir import find, op_name, rewrite, same, variables
 from schedlib.analysis.stages import read_stages
 from schedlib.errors import DoesNotFit
 from schedlib.graph.rewriter import Graph
@@ -48,3 +48,23 @@ def lifted_elementwise(graph: Graph, call: ir.Call) -> Again | None:
         return te.compute(max((tensor.shape for tensor in tensors), key=len), element, name)
 
     return lambda operands: graph.builder.call_te(compute, *operands, primfunc_name_hint=name)
+
+
+def raise_bounds(graph: Graph, call: Any) -> ir.Expr | None:
+    """A lowered maximum or minimum with a scalar, as the Relax operator again."""
+    if op_name(call) != "call_tir" or lifted_elementwise(graph, call) is None:
+        return None
+    func, operands = graph.mod[call.args[0]], call.args[1].fields
+    (store,) = find(func.body, tirx.BufferStore)
+    value = store.value
+    if not isinstance(value, tirx.Max | tirx.Min) or not isinstance(value.a, ir.TensorLoad):
+        return None
+    by_buffer = dict(zip(func.params, operands, strict=False))
+    if isinstance(value.b, ir.TensorLoad):
+        bound = by_buffer[value.b.source]
+    elif isinstance(value.b, tirx.FloatImm):
+        bound = relax.const(value.b.value, str(value.b.ty.dtype))
+    else:
+        return None
+    operator = relax.op.maximum if isinstance(value, tirx.Max) else relax.op.minimum
+    return operator(by_buffer[value.a.source], bound)

@@ -1,6 +1,6 @@
 """A small frame for rewrites of a Relax graph, one binding at a time."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +10,11 @@ from tvm import ir, relax
 from tvm.relax.expr_functor import PyExprMutator, mutator
 
 from schedlib.analysis.ir import find, op_name, static
+from schedlib.errors import SchedlibError
+
+
+# A rule runs under C++ frames, which would turn its errors into RuntimeError.
+tvm.error.register_error("SchedlibError", SchedlibError)
 
 
 class Producer:
@@ -25,8 +30,19 @@ class Graph:
 
     def __init__(self, mod: ir.IRModule, builder: relax.BlockBuilder, func: relax.Function):
         self.mod, self.builder = mod, builder
-        self._uses = Counter(find(func.body, ir.Var))
-        self._uses.subtract(binding.var for binding in find(func.body, relax.Binding))
+        self._readers: dict[ir.Var, list[str]] = defaultdict(list)
+        for binding in find(func.body, relax.Binding):
+            for var in find(binding.value, ir.Var):
+                self._readers[var].append(op_name(binding.value))
+        self.binding: ir.Var | None = None  # the variable whose value is being rewritten
+
+    def readers(self) -> list[str]:
+        """The operator of each use of the value at hand."""
+        return self._readers[self.binding]
+
+    def keep(self, value: ir.Expr) -> ir.Expr:
+        """A variable for `value` that outlives its dataflow block."""
+        return self.builder.emit_output(value) if isinstance(value, relax.DataflowVar) else value
 
     def emit(self, value: ir.Expr) -> ir.Expr:
         value = self.builder.normalize(value)
@@ -34,7 +50,7 @@ class Graph:
 
     def producer(self, value: ir.Expr, *operators: str, sole_user: bool = False) -> Any:
         """The call that made `value`, if it is one of `operators` and in this dataflow block."""
-        if not isinstance(value, relax.DataflowVar) or (sole_user and self._uses[value] > 1):
+        if not isinstance(value, relax.DataflowVar) or (sole_user and len(self._readers[value]) > 1):
             return None
         call = self.builder.lookup_binding(value)
         return Producer(call) if op_name(call) in operators else None
@@ -64,14 +80,23 @@ class Graph:
 Rule = Callable[[Graph, Any], ir.Expr | None]
 
 
-def rewrite_graph(mod: ir.IRModule, rule: Rule) -> ir.IRModule:
-    """Replace each call, or item of a tuple, for which `rule` returns something."""
+def rewrite_graph(
+    mod: ir.IRModule, rule: Rule, only: str | None = None, result: Callable[[], ir.Expr] | None = None
+) -> ir.IRModule:
+    """Replace each call, or item of a tuple, for which `rule` returns something.
+
+    `only` names the one function to rewrite, and `result` gives it something else to return.
+    """
     rewriter = _Rewriter(mod, rule)
     for name, func in mod.functions_items():
-        if isinstance(func, relax.Function) and "Codegen" not in func.attrs:
+        is_chosen = only in (None, name.name_hint)
+        if is_chosen and isinstance(func, relax.Function) and "Codegen" not in func.attrs:
             rewriter.graph = Graph(mod, rewriter.builder_, func)
-            changed = relax.analysis.remove_all_unused(rewriter.visit_expr(func))
-            rewriter.builder_.update_func(name, changed)
+            func = rewriter.visit_expr(func)
+            if result:
+                body = rewriter.builder_.normalize(relax.SeqExpr(func.body.blocks, result()))
+                func = relax.Function(func.params, body, body.ty, func.is_pure, func.attrs)
+            rewriter.builder_.update_func(name, relax.analysis.remove_all_unused(func))
     return rewriter.builder_.get()
 
 
@@ -118,6 +143,13 @@ class _Rewriter(PyExprMutator):
     def __init__(self, mod: ir.IRModule, rule: Rule):
         super().__init__(mod)
         self._rule = rule
+        self._replacement: ir.Expr | None = None
+
+    def visit_var_binding_(self, binding: relax.VarBinding) -> None:
+        self.graph.binding, self._replacement = binding.var, None
+        super().visit_var_binding_(binding)
+        if isinstance(self._replacement, relax.DataflowVar) and isinstance(binding.var, relax.DataflowVar):
+            self.set_var_remap(binding.var, self._replacement)  # Later rules see no alias.
 
     def visit_call_(self, call: ir.Call) -> ir.Expr:
         return self._apply(call)
@@ -127,5 +159,5 @@ class _Rewriter(PyExprMutator):
 
     def _apply(self, value: ir.Expr) -> ir.Expr:
         value = self.builder_.normalize(self.visit_expr_post_order(value))
-        replacement = self._rule(self.graph, value)
-        return value if replacement is None else replacement
+        self._replacement = self._rule(self.graph, value)
+        return value if self._replacement is None else self._replacement

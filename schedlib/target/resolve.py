@@ -84,6 +84,11 @@ def target_config(target: TargetLike) -> dict[str, Any]:
     return config
 
 
+def names_its_cpu(target: TargetLike) -> bool:
+    """If not, `tvm.compile` with the same target builds for a generic CPU, not for this one."""
+    return bool({"mcpu", "mattr"} & target_config(target).keys())
+
+
 def is_cpu(target: Target) -> bool:
     return bool(target.kind.name == "llvm")
 

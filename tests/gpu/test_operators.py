@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tvm
 from onnx_models import cnn, reference, transformer
+from pfp_reference import dense, gaussian, relu
 from support import assert_close, random_inputs, run, shape_of
 from tvm import te, topi
 from tvm.relax.frontend.onnx import from_onnx
@@ -77,3 +78,13 @@ def test_a_whole_model_runs(model, shape):
     x = np.random.default_rng(0).standard_normal(shape, np.float32)
     vm = tvm.relax.VirtualMachine(schedlib.compile(from_onnx(model), "cuda"), tvm.cuda())
     assert_close(vm["main"](tvm.runtime.tensor(x, tvm.cuda())).numpy(), reference(model, x)[0], 1e-3)
+
+
+def test_pfp_dense(check_cuda):
+    rng = np.random.default_rng(0)
+    x, w = gaussian(rng, 10, 50), gaussian(rng, 21, 50)
+    tensors = [te.placeholder(part.shape) for part in (*x, *w)]
+    pairs = (schedlib.ops.MeanVariance(*pair) for pair in (tensors[:2], tensors[2:]))
+    out = schedlib.ops.pfp_dense(*pairs, activation="relu")
+    func = te.create_prim_func([*tensors, out.mean, out.second_moment])
+    check_cuda(func, "dense", [*x, *w], *relu(dense(x, w)))

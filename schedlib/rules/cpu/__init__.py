@@ -1,6 +1,8 @@
 """Which CPU schedule each stage of a function gets."""
 
+from schedlib.analysis.dataflow import epilogue_of
 from schedlib.analysis.reductions import is_contraction
+from schedlib.intrinsics.dot_products import DOT_PRODUCTS, PLAIN
 from schedlib.rules.cpu.dense import VARIANTS, apply_dense
 from schedlib.rules.cpu.streaming import (
     apply_elementwise,
@@ -21,6 +23,7 @@ _DENSE: dict[str, Domain] = {
     **dict.fromkeys(("blocking", "reorder", "packed", "prefetch"), bool),
     **_STYLE,
     "variant": VARIANTS,
+    "instruction": (*DOT_PRODUCTS, PLAIN),
 }
 KNOBS: dict[str, dict[str, Domain]] = {
     "dense": _DENSE,
@@ -37,6 +40,9 @@ def schedule(program: Program, knobs: Knobs) -> None:
         apply_rows(program, members, cpu, knobs)
         return
     heaviest = program.heaviest
+    if not heaviest.is_reduction:  # It may run in the loops of an earlier stage.
+        leaders = (s for s in program.stages if heaviest in (m.stage for m in epilogue_of(program.stages, s)))
+        heaviest = next(leaders, heaviest)
     for stage in sorted(program.stages, key=lambda stage: not stage.is_reduction):
         if stage in program.pending:
             apply = apply_dense if stage.is_reduction else apply_elementwise

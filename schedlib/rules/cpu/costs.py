@@ -7,6 +7,7 @@ from functools import cached_property
 from schedlib.analysis.matrix_view import MatrixView
 from schedlib.analysis.reductions import multiplications
 from schedlib.analysis.stages import Access, Axis, volume
+from schedlib.intrinsics.dot_products import DotProduct
 from schedlib.target import Cpu
 
 PORTS = 2  # vector FMAs, and vector loads, that start in a cycle
@@ -33,6 +34,11 @@ class Kernel:
     view: MatrixView
     cpu: Cpu
     dot: bool
+    instruction: DotProduct | None = None  # for int8
+
+    @property
+    def group(self) -> int:
+        return self.instruction.group if self.instruction else 1
 
     @cached_property
     def lanes(self) -> int:
@@ -52,7 +58,7 @@ class Kernel:
 
     @cached_property
     def must_pack(self) -> bool:
-        return any(operand in self._strided for operand in self.packable)
+        return self.group > 1 or any(operand in self._strided for operand in self.packable)
 
     def vectors(self, tile_n: int) -> int:
         return tile_n if self.dot else ceil_div(tile_n, self.lanes)
@@ -67,7 +73,11 @@ class Kernel:
         passing = max(len(view.operands) - len(view.panels), 1)
         fused = "fma" in self.cpu.features or self.cpu.architecture == "aarch64"
         products = int(self._multiplications > outputs or not fused)
-        return tile_m * vectors * outputs + held + passing + products
+        # With several outputs, a term usually derives one more value from each side.
+        derived = vectors + 1 if outputs > 1 else 0
+        # ARM multiplies by a register's lane, so LLVM loads several rows ahead.
+        ahead = 2 if "neon" in self.cpu.features else 0
+        return tile_m * vectors * outputs + held + passing + products + derived + ahead
 
     def tile_cycles(self, tile_m: int, tile_n: int) -> float:
         """One tile, from its first product to its write-back."""
@@ -95,11 +105,12 @@ class Kernel:
         return volume(self.view.batch + self.view.outer_rows) * self.cycles(tile_m, tile_n)
 
     def panel_bytes(self, tile_n: int) -> int:
-        return self.view.depth * tile_n * sum(panel.element_bytes for panel in self.view.panels)
+        widening = 2 if self.instruction and self.instruction.widened else 1
+        return self.view.depth * tile_n * widening * sum(p.element_bytes for p in self.view.panels)
 
     def packing_cycles(self, operand: Access) -> float:
         strided = operand in self._strided
-        return volume(operand.axes) * (TRANSPOSE_CYCLES if strided else 1 / self.lanes)
+        return volume(operand.axes) * (TRANSPOSE_CYCLES if strided else self.group / self.lanes)
 
     @cached_property
     def _strided(self) -> list[Access]:
@@ -129,12 +140,15 @@ class Kernel:
 
     @cached_property
     def _multiplications(self) -> int:
-        return multiplications(self.view.stage)
+        if self.instruction:
+            return self.instruction.cost
+        # Integers have no FMA, and their multiply is slow.
+        return multiplications(self.view.stage) * (3 if "int" in self.view.stage.writes[0].dtype else 1)
 
     @cached_property
     def _steps(self) -> float:
         if not self.dot:
-            return self.view.depth
+            return self.view.depth / self.group
         run = volume(self.view.depth_run)
         lanes = min(self.lanes, 1 << int(math.log2(run)))
         # Both sides of a dot product stream from L2, which does not quite keep up.

@@ -7,6 +7,8 @@ from schedlib.analysis.reductions import can_spread_over_lanes, is_contraction, 
 from schedlib.analysis.stages import Access, Stage, volume
 from schedlib.rules.cpu.blocks import Blocking
 from schedlib.rules.cpu.costs import WAKE_CYCLES, Kernel, ceil_div
+from schedlib.intrinsics.dot_products import PLAIN
+from schedlib.rules.cpu.integers import with_dot_products
 from schedlib.rules.cpu.style import RARELY, choose_style
 from schedlib.schedules.cpu.dense import Tiling, schedule_dense
 from schedlib.schedules.knobs import Knobs, Values
@@ -26,16 +28,19 @@ _COLD_BYTES = 128 * 1024
 
 
 def apply_dense(program: Program, stage: Stage, cpu: Cpu, knobs: Knobs) -> None:
-    kernels = _variants(stage, cpu)
-    best_tiles = {name: _best_tile(kernel) for name, kernel in kernels.items()}
-
-    def cycles(variant: str, tile_m: int, tile_n: int) -> float:
-        kernel = kernels[variant]
+    def cycles(kernel: Kernel, tile_m: int, tile_n: int) -> float:
         packs = [o for o in kernel.packable if o.buffer not in program.constants]
         packing = sum(map(kernel.packing_cycles, packs)) if kernel.must_pack else 0
         return kernel.total_cycles(tile_m, tile_n) + packing
 
-    costs = {name: cycles(name, *tile) for name, tile in best_tiles.items()}
+    kernels = _variants(stage, cpu)
+    if faster := with_dot_products(kernels):
+        options = {**faster, PLAIN: kernels}
+        totals = {n: min(cycles(k, *_best_tile(k)) for k in ks.values()) for n, ks in options.items()}
+        name = knobs.choice("instruction", options, min(totals, key=totals.__getitem__), interest=0.1)
+        kernels = options[name]
+    best_tiles = {name: _best_tile(kernel) for name, kernel in kernels.items()}
+    costs = {name: cycles(kernels[name], *tile) for name, tile in best_tiles.items()}
     best = min(costs, key=costs.__getitem__)
     variant = knobs.choice("variant", VARIANTS, best, interest=0.3)
     variant = variant if variant in kernels else best
@@ -52,7 +57,7 @@ def apply_dense(program: Program, stage: Stage, cpu: Cpu, knobs: Knobs) -> None:
     def is_promising(values: Values) -> bool:
         name, tile = values["variant"], (values["tile_m"], values["tile_n"])
         fits = name in kernels and kernels[name].registers(*tile) <= cpu.registers
-        return fits and cycles(name, *tile) <= _HOPELESS * costs[best]
+        return fits and cycles(kernels[name], *tile) <= _HOPELESS * costs[best]
 
     knobs.limit(is_promising)
 
@@ -80,6 +85,7 @@ def apply_dense(program: Program, stage: Stage, cpu: Cpu, knobs: Knobs) -> None:
         reorder=reorder,
         packed_panels=panels,
         packed_strips=_strided_strips(kernel, tile_n) if packed else [],
+        instruction=kernel.instruction if packed and reorder and kernel.group > 1 else None,
         prefetch=prefetch,
         share_panels=blocks.share_panels or kernel.dot,
     )
@@ -143,6 +149,8 @@ def _default_tile_k(kernel: Kernel, tile_m: int, tile_n: int) -> int:
     work, innermost = tile_m * kernel.vectors(tile_n), stage.reduced[-1]
     if kernel.dot:
         return 4 if work <= 2 and innermost.size >= 16 * kernel.lanes else 1
+    if kernel.group > 1:
+        return 1
     if innermost.is_static and innermost.size <= 7 and len(stage.reduced) > 1:
         return innermost.size  # a convolution's window
     return 2 if work <= 16 and innermost.is_static and innermost.size % 2 == 0 else 1
@@ -164,7 +172,7 @@ def _worth_packing(program: Program, kernel: Kernel, tile_m: int, tile_n: int) -
 def _strided_strips(kernel: Kernel, tile_n: int) -> list[Access]:
     """Strips are read in place, unless each step of the depth would touch a new cache line."""
     view, stage = kernel.view, kernel.view.stage
-    if kernel.dot or len(stage.reduced) != 1 or not is_contraction(stage):
+    if kernel.dot or kernel.group > 1 or len(stage.reduced) != 1 or not is_contraction(stage):
         return []
     if view.columns < _STRIPS_TO_REPAY_PACKING * tile_n:
         return []
@@ -175,6 +183,6 @@ def _strided_strips(kernel: Kernel, tile_n: int) -> list[Access]:
 def _can_block_depth(kernel: Kernel) -> bool:
     """Blocking may change the order of the terms, and needs a block of the output to wait in."""
     stage = kernel.view.stage
-    if kernel.dot or not stage.reduced or not stage.spatial:
+    if kernel.dot or kernel.group > 1 or not stage.reduced or not stage.spatial:
         return False
     return all(axis.is_static for axis in stage.axes) and bool(split_updates(stage.block.body))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from schedlib.analysis.dataflow import Member, row_group
+from schedlib.analysis.dataflow import Member, epilogue_of, row_group
 from schedlib.analysis.matrix_view import innermost_axis
 from schedlib.analysis.stages import Stage, volume
 from schedlib.rules.cpu.costs import STREAM_BYTES, WAKE_CYCLES
@@ -19,7 +19,8 @@ _CALL_CYCLES = 12  # one vector of `exp` or its kind
 
 
 def apply_elementwise(program: Program, stage: Stage, cpu: Cpu, knobs: Knobs) -> None:
-    style = _style([stage], cpu, knobs)
+    followers = [member.stage for member in epilogue_of(program.stages, stage)]
+    style = _style([stage, *followers], cpu, knobs)
     schedule_elementwise(program, stage, style, knobs.size("vectors", (1, 2, 4), 1))
 
 

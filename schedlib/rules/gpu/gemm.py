@@ -4,6 +4,7 @@ from itertools import product
 
 from schedlib import marks
 from schedlib.analysis.gemm import Gemm
+from schedlib.analysis.reductions import product_types
 from schedlib.analysis.stages import volume
 from schedlib.errors import DoesNotFit, SchedlibError
 from schedlib.intrinsics import cuda
@@ -71,7 +72,7 @@ def apply_gemm(program: Program, gemm: Gemm, gpu: Gpu, knobs: Knobs) -> None:
 def _instructions(gemm: Gemm, gpu: Gpu) -> dict[str, Instruction]:
     """Those that can do this product on this chip, fastest last. float32 never becomes TF32."""
     usable = {"fma": Instruction("fma", side=1, depth=4)}
-    types = gemm.product_types
+    types = product_types(gemm.stage)
     if types not in cuda.MMA_TYPES or types is None:
         return usable
     if types[2] == "int32" and gpu.capability >= 61:

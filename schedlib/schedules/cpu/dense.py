@@ -17,7 +17,8 @@ The "dot" variant runs its vectors along `k` instead. Each element of the tile i
 product, and operands that are stored along `k` need no packing.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from tvm.s_tir.schedule import LoopRV
 
@@ -25,7 +26,8 @@ from schedlib import marks
 from schedlib.analysis.dataflow import Member
 from schedlib.analysis.matrix_view import MatrixView
 from schedlib.analysis.stages import Access, Axis
-from schedlib.schedules.cpu.packing import add_pack, place_pack
+from schedlib.intrinsics.dot_products import DotProduct
+from schedlib.schedules.cpu.packing import Pack, add_pack, place_pack
 from schedlib.schedules.cpu.steps import (
     Style,
     fuse,
@@ -52,6 +54,7 @@ class Tiling:
     reorder: bool
     packed_panels: list[Access]
     packed_strips: list[Access]
+    instruction: DotProduct | None
     prefetch: bool
     share_panels: bool  # pack once for all tasks, not in each
 
@@ -68,14 +71,7 @@ class Nest:
 
 def schedule_dense(program: Program, view: MatrixView, tiling: Tiling) -> None:
     sch, stage, style = program.sch, view.stage, tiling.style
-
-    def packs(operands: list[Access], axis: Axis | None, width: int) -> list:
-        if tiling.dot:
-            return [add_pack(program, stage, o, stage.reduced[-1], None) for o in operands]
-        return [add_pack(program, stage, o, axis, width) for o in operands if axis]
-
-    strips = packs(tiling.packed_strips, view.row, tiling.tile_m)
-    panels = packs(tiling.packed_panels, view.column, tiling.tile_n)
+    strips, panels = _add_packs(program, view, tiling)
     epilogue = claim_epilogue(program, stage, "global" if tiling.block_k else "local")
 
     nest = _tile(program, view, tiling)
@@ -108,6 +104,23 @@ def schedule_dense(program: Program, view: MatrixView, tiling: Tiling) -> None:
         sch.annotate(nest.depth[-1], marks.PREFETCH, 1)
 
 
+def _add_packs(program: Program, view: MatrixView, tiling: Tiling) -> tuple[list[Pack], list[Pack]]:
+    """(strips, panels)"""
+    stage = view.stage
+    pack = partial(add_pack, program, stage)
+    if tiling.dot:
+        return [], [pack(operand, stage.reduced[-1], None) for operand in tiling.packed_panels]
+    if dot := tiling.instruction:
+        # A lane takes a group of neighbours along k from each operand.
+        k, dtype = stage.reduced[-1], "int16" if dot.widened else None
+        shared = [operand for operand in view.operands if operand not in tiling.packed_panels]
+        strips = [pack(o, k, None, dtype) for o in shared if dtype or o.stride(k) != 1]
+        panels = [pack(o, view.column, tiling.tile_n, dtype) for o in tiling.packed_panels]
+        return strips, [replace(panel, group=(k, dot.group)) for panel in panels]
+    strips = [pack(operand, view.row, tiling.tile_m) for operand in tiling.packed_strips]
+    return strips, [pack(operand, view.column, tiling.tile_n) for operand in tiling.packed_panels]
+
+
 def _tile(program: Program, view: MatrixView, tiling: Tiling) -> Nest:
     sch, stage = program.sch, view.stage
     loops = program.loops(stage)
@@ -133,7 +146,10 @@ def _tile(program: Program, view: MatrixView, tiling: Tiling) -> Nest:
         pc, depth[view.blocked_depth] = split(sch, depth[view.blocked_depth], tiling.block_k)
     k = [loop_of(axis) for axis in stage.axes if axis.is_reduction and axis not in depth]
     k += depth.values()
-    k_unrolled = []
+    k_unrolled, group = [], None
+    if tiling.instruction:
+        k[-1], group = split(sch, k[-1], tiling.instruction.group)
+        sch.annotate(group, marks.DOT, tiling.instruction.name)
     if tiling.dot:
         run = len(view.depth_run)
         k[-run:] = [fuse(sch, k[-run:])]
@@ -144,7 +160,7 @@ def _tile(program: Program, view: MatrixView, tiling: Tiling) -> Nest:
     tasks = [*loops.values(), *batch, jc, ic]  # What is left in `loops` has extent 1.
     tile = [tile_rows, tile_columns]
     kernel = [*k, *k_unrolled, *tile] if tiling.reorder else [*tile, *k, *k_unrolled]
-    sch.reorder(*tasks, *filter(None, [pc, *rows.values(), ir, jr, *kernel, lanes]))
+    sch.reorder(*tasks, *filter(None, [pc, *rows.values(), ir, jr, *kernel, lanes, group]))
     return Nest(tasks[len(loops) :], pc, jr, k, [*k_unrolled, *tile], lanes)
 
 

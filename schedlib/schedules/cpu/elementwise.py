@@ -14,14 +14,20 @@ from schedlib.schedules.cpu.steps import (
     vectorize_copy,
     vectorize_map,
 )
+from schedlib.analysis.dataflow import epilogue_of
+from schedlib.schedules.epilogue import attach, claim_epilogue
 from schedlib.schedules.program import Program
 
 
 def schedule_elementwise(program: Program, stage: Stage, style: Style, vectors: int = 1) -> None:
     """`vectors` is how many vectors each step of the innermost loop computes."""
-    sch, loops = program.sch, program.loops(stage)
+    sch = program.sch
+    # Stages too costly to inline into each of their readers follow this one, a vector at a time.
+    has_followers = stage.spatial and any(m.stage in program.pending for m in epilogue_of(program.stages, stage))
+    followers = claim_epilogue(program, stage, "local") if has_followers and not stage.conditioned_axes else []
+    loops = program.loops(stage)
     program.take(stage)
-    run = _contiguous_run(stage)
+    run = [] if followers else _contiguous_run(stage)
     if len(run) > 1:
         others = [loops[axis] for axis in stage.spatial if axis not in run]
         reorder(sch, *others, *(loops[axis] for axis in run))
@@ -30,6 +36,9 @@ def schedule_elementwise(program: Program, stage: Stage, style: Style, vectors: 
         outer = vectorize_map(sch, style, stage, loops)
     if not outer:
         return
+    attach(program, followers, outer[-1])
+    for follower in followers:
+        vectorize_map(sch, style, follower.stage, program.moved_loops(follower.stage))
     if vectors > 1:
         outer[-1], step = split(sch, outer[-1], vectors)
         unroll(sch, style, step)

@@ -1,7 +1,8 @@
 """Copying an operand into the order in which the register tile reads it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from schedlib import marks
@@ -13,6 +14,7 @@ from schedlib.schedules.cpu.steps import (
     mark_tile,
     split,
     spread_tiles,
+    unroll,
     vectorize_copy,
 )
 from schedlib.schedules.program import Program
@@ -27,10 +29,11 @@ class Pack:
     axis: Axis
     width: int | None
     order: list[int]  # the other dimensions, outermost first
+    group: tuple[Axis, int] | None = None  # this many steps of another axis lie innermost of all
 
 
 def add_pack(
-    program: Program, stage: Stage, operand: Access, axis: Axis, width: int | None
+    program: Program, stage: Stage, operand: Access, axis: Axis, width: int | None, dtype: str | None = None
 ) -> Pack:
     """Make `stage` read a copy of an operand. An elementwise producer is computed in the copy."""
     sch, reader = program.sch, program.blocks[stage]
@@ -40,6 +43,8 @@ def add_pack(
         sch.compute_inline(program.take(producer))
     else:
         sch.annotate(block, marks.PACK, 1)
+    if dtype:
+        sch.unsafe_set_dtype(block, 0, dtype)  # Safe here, since it only widens.
 
     def depth_in_nest(dimension: int) -> int:
         summed = [a.depth for a in stage.reduced if dimension in operand.dimensions(a)]
@@ -55,19 +60,25 @@ def place_pack(program: Program, pack: Pack, style: Style, inside: LoopRV | None
     shape = pack.operand.buffer.ty.shape
     along = pack.operand.dimensions(pack.axis)[0]
     contiguous = max(d for d, extent in enumerate(shape) if static(extent) != 1)
+    grouped, group = (pack.operand.dimensions(pack.group[0])[0], pack.group[1]) if pack.group else (None, 1)
     if inside is not None:
         sch.compute_at(pack.block, inside, preserve_unit_loops=True)
 
     def layout(*index):  # type: ignore[no-untyped-def]  # TVM inspects this signature.
-        rest = [index[d] for d in pack.order]
+        rest = [index[d] // group if d == grouped else index[d] for d in pack.order]
         if width is None:
             return [*rest, index[along]]
-        return [index[along] // width, *rest, index[along] % width]
+        within = index[along] % width
+        last = within if grouped is None else within * group + index[grouped] % group
+        return [index[along] // width, *rest, last]
 
     # The last panel may be partly unused. Nothing reads that part.
     sch.transform_layout(pack.block, ("write", 0), layout, assume_injective_transform=True)
 
     loops = sch.get_loops(pack.block)[-len(shape) :]
+    if grouped is not None and width is not None:
+        _interleave(sch, style, loops, (along, width), (grouped, group), threaded=inside is None)
+        return
     outer = [loop for d, loop in enumerate(loops) if d not in (along, contiguous)]
     across = None if contiguous == along else loops[contiguous]
     if width is None:
@@ -82,6 +93,23 @@ def place_pack(program: Program, pack: Pack, style: Style, inside: LoopRV | None
         outer = [*outer, panels] if across is None else [panels, *outer]
         vectorize_copy(sch, style, outer, within, across)
         mark_tile(sch, panels)
+
+
+def _interleave(
+    sch: Schedule,
+    style: Style,
+    loops: list[LoopRV],
+    columns: tuple[int, int],
+    depth: tuple[int, int],
+    threaded: bool,
+) -> None:
+    """`columns` and `depth` are (dimension, width). LLVM vectorizes this better than TVM does."""
+    panels, within = split(sch, loops[columns[0]], columns[1])
+    groups, members = split(sch, loops[depth[0]], depth[1])
+    others = [loop for d, loop in enumerate(loops) if d not in (columns[0], depth[0])]
+    sch.reorder(panels, *others, groups, within, members)
+    unroll(sch, style, members)
+    spread_tiles(sch, replace(style, parallel=style.parallel and threaded), [panels])
 
 
 def _can_absorb(program: Program, reader: Stage, producer: Stage) -> bool:

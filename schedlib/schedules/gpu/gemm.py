@@ -86,8 +86,11 @@ def schedule_gemm(program: Program, gemm: Gemm, tiling: Tiling) -> None:
         sch.bind(m_worker, "threadIdx.y")
         sch.bind(worker := n_worker, "threadIdx.x")
 
-    for index, chain in enumerate(form.outputs):
-        _write_back(sch, block, index, chain, tiling, worker, grid)
+    # Fragments go through shared memory, where any thread can finish any element.
+    staged = sch.cache_write(block, 0, cuda.SHARED) if instruction.by_warp else None
+    sums = [sch.cache_write(block, index, "local") for index in range(len(form.outputs))]
+    for registers, chain in zip(sums, form.outputs, strict=True):
+        _write_back(sch, registers, staged, chain, tiling, worker, grid)
     for index, source in enumerate(form.inputs):
         shared = sch.cache_read(block, index, cuda.SHARED)
         registers = sch.cache_read(block, index, "local")
@@ -102,8 +105,8 @@ def schedule_gemm(program: Program, gemm: Gemm, tiling: Tiling) -> None:
         sch.unroll(loop)
     zero = sch.decompose_reduction(block, k0)
     if instruction.by_warp:
-        sums = gemm.stage.writes[0].dtype
-        sch.tensorize(sch.get_loops(zero)[-2], require(cuda.name("zero", sums)))
+        dtype = gemm.stage.writes[0].dtype
+        sch.tensorize(sch.get_loops(zero)[-2], require(cuda.name("zero", dtype)))
     if instruction.intrinsic:
         sch.tensorize(m_in if instruction.by_warp else k_in, require(instruction.intrinsic))
     sch.unroll(sch.split(k1, [None, min(tiling.unroll, tiling.block[2] // instruction.depth)])[1])
@@ -150,16 +153,13 @@ def _load(sch: Schedule, block: SBlockRV, source: Input, tiling: Tiling) -> None
 
 def _write_back(
     sch: Schedule,
-    block: SBlockRV,
-    index: int,
+    registers: SBlockRV,
+    staged: SBlockRV | None,
     chain: list[SBlockRV],
     tiling: Tiling,
     worker: LoopRV,
     grid: LoopRV,
 ) -> None:
-    """Fragments go through shared memory, where any thread can finish any element."""
-    staged = sch.cache_write(block, index, cuda.SHARED) if tiling.instruction.by_warp else None
-    registers = sch.cache_write(block, index, "local")
     sch.reverse_compute_at(registers, worker, preserve_unit_loops=True)
     rows, row = sch.get_loops(registers)[-2:]
     if staged is not None:

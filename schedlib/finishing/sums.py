@@ -1,0 +1,34 @@
+"""Adding a term's products to its accumulator one at a time, so that each is a single FMA."""
+
+from tvm import ir, tirx
+
+from schedlib.analysis.ir import dtype_of, rewrite, sequence
+from schedlib.analysis.reductions import split_updates, updates
+
+
+def chain_products(body: tirx.Stmt) -> tirx.Stmt:
+    """`sum + (a·b + c·d)` becomes `(sum + a·b) + c·d`, in reductions with several outputs."""
+
+    def chain(block: tirx.SeqStmt) -> tirx.Stmt:
+        is_update = all(isinstance(s, tirx.Bind | tirx.BufferStore) for s in block.seq)
+        if not is_update or not isinstance(block.seq[0], tirx.Bind):
+            return block
+        parts = split_updates(block)
+        if not parts or any(op is not tirx.Add or "float" not in dtype_of(t) for op, t in parts):
+            return block
+        stores = []
+        for store, (_, term) in zip(updates(block), parts, strict=True):
+            total = _added(tirx.BufferLoad(store.buffer, store.indices), term)
+            stores.append(tirx.BufferStore(store.buffer, total, store.indices))
+        return sequence(stores)
+
+    return rewrite(body, tirx.SeqStmt, chain)
+
+
+def _added(total: ir.Expr, term: ir.Expr) -> ir.Expr:
+    if isinstance(term, tirx.Add):
+        return _added(_added(total, term.a), term.b)
+    if isinstance(term, tirx.Sub) and isinstance(term.b, tirx.Mul):
+        negated = term.b.a * tirx.const(-1, dtype_of(term))
+        return tirx.Add(_added(total, term.a), tirx.Mul(negated, term.b.b))
+    return tirx.Add(total, term)

@@ -1,0 +1,160 @@
+"""Deciding what becomes an integer, and putting a simulated quantize wherever bits are dropped."""
+
+import math
+from itertools import count
+from typing import Any
+
+import numpy as np
+from tvm import ir, relax
+
+from schedlib.analysis.ir import op_name
+from schedlib.errors import SchedlibError, warn
+from schedlib.graph import simplify
+from schedlib.graph.folding import CONVOLUTIONS
+from schedlib.graph.lifting import raise_bounds
+from schedlib.graph.rewriter import Graph, constant, is_constant, rewrite_graph, shape_of, with_arguments
+from schedlib.quantization.config import QConfig
+from schedlib.quantization.simulated import AVERAGES, BOUNDS, MOVES, Site, operands_of, simulate, site_of
+
+
+def annotate(mod: ir.IRModule, config: QConfig) -> ir.IRModule:
+    mod = relax.transform.CanonicalizeBindings()(rewrite_graph(simplify(mod), raise_bounds))
+    annotator = _Annotator(config, mod["main"])
+    mod = rewrite_graph(mod, annotator.visit, only="main")
+    if not annotator.wide:
+        warn("Nothing was quantized: the module has no convolution or matmul that the config allows.")
+    return relax.transform.DeadCodeElimination()(relax.transform.CanonicalizeBindings()(mod))
+
+
+class _Annotator:
+    def __init__(self, config: QConfig, main: relax.Function):
+        self._config, self._sites = config, count()
+        self._layers = {"conv": count(), "dense": count()}
+        self._declared_inputs = set(main.params[: int(main.attrs.get("num_input", 0))])
+        self._parameters = set(main.params)
+        self.wide: set[ir.Var] = set()  # integers of the accumulator's type
+        self._narrow: set[ir.Var] = set()  # integers of the input's type
+        self._never_negative: set[ir.Var] = set()
+        self._narrowed: dict[ir.Var, ir.Var] = {}
+        self._site_of: dict[ir.Var, int] = {}
+
+    def visit(self, graph: Graph, call: Any) -> ir.Expr | None:
+        name = op_name(call)
+        if not name or site_of(graph, call):
+            return None
+        if name in (*CONVOLUTIONS, "matmul"):
+            return self._layer(graph, call, name)
+        values = [x for x in operands_of(call) if not is_constant(x)]
+        follows_integers = bool(values) and all(map(self._is_integer, values)) and self._config.enables(name)
+        if name not in {*MOVES, *AVERAGES, *BOUNDS, "add", "multiply", "concat"}:
+            return None
+        if not follows_integers or (name in BOUNDS and len(values) > 1):
+            result = graph.emit(call)
+        else:
+            # These end a fused kernel, so their inputs are stored; a product must fit its type.
+            ends_kernel = self._config.store_lowbit_output and name in {*MOVES, *AVERAGES, "concat"}
+            narrow = ends_kernel or "max_pool" in name or (name == "multiply" and len(values) > 1)
+            changed = {x: self._narrowed_version(graph, x) for x in values if narrow}
+            result = graph.emit(_with_operands(call, changed))
+            stays_narrow = name in MOVES and changed.get(values[0], values[0]) in self._narrow
+            (self._narrow if stays_narrow else self.wide).add(result)
+            if stays_narrow:
+                self._site_of[result] = self._site_of[changed.get(values[0], values[0])]
+        if _keeps_sign(call, name, all(x in self._never_negative for x in values)):
+            self._never_negative.add(result)
+        return self._shared(graph, result)
+
+    def _layer(self, graph: Graph, call: ir.Call, name: str) -> ir.Expr | None:
+        config, (data, weights) = self._config, call.args
+        kind = "dense" if name == "matmul" else "conv"
+        if not is_constant(weights):
+            self._check_bound(graph, weights, kind)
+            return None
+        number = next(self._layers[kind])
+        skipped = config.skip_dense_layer if kind == "dense" else number in (config.skip_conv_layers or ())
+        is_float = str(data.ty.dtype).startswith("float") and shape_of(data) is not None
+        if skipped or not is_float or not self._config.enables(name) or weights.ty.ndim < 2:
+            return None
+        shape = [int(extent) for extent in shape_of(weights) or []]
+        axis = len(shape) - 1 if kind == "dense" else call.attrs.kernel_layout.index("O")
+        depth = shape[-2] if kind == "dense" else math.prod(shape) // shape[axis]
+        input_bits = config.nbit_input - (not self._is_unsigned(data))
+        if depth * (2**input_bits - 1) * (2 ** (config.nbit_weight - 1) - 1) >= 2 ** (config.nbit_activation - 1):
+            warn(
+                f"{kind} {number} sums {depth} products, which could overflow its "
+                f"{config.nbit_activation}-bit accumulator. It stays in float."
+            )
+            return None
+        data = self._narrowed_version(graph, data)
+        site = Site(
+            next(self._sites),
+            "weight",
+            config.nbit_weight,
+            config.dtype_weight,
+            config.rounding,
+            axis if config.per_channel else None,
+            f"{kind} {number}",
+            self._site_of[data],
+        )
+        scale = np.full([shape[axis]] if config.per_channel else [], self._first_scale(site))
+        result = graph.emit(with_arguments(call, [data, graph.emit(simulate(graph, weights, site, scale))]))
+        self.wide.add(result)
+        return self._shared(graph, result)
+
+    def _shared(self, graph: Graph, value: ir.Var) -> ir.Expr:
+        """A tensor with several readers is stored, so it is narrowed once, for them all."""
+        readers = graph.readers()
+        stored = self._config.store_lowbit_output and value in self.wide and len(readers) > 1
+        return self._narrowed_version(graph, value) if stored and set(readers) & {*CONVOLUTIONS, "matmul"} else value
+
+    def _narrowed_version(self, graph: Graph, value: ir.Var) -> ir.Var:
+        if value not in self._narrow and value not in self._narrowed:
+            config = self._config
+            dtype = "u" * self._is_unsigned(value) + config.dtype_input
+            kind: Any = "activation" if value in self.wide else "input"
+            site = Site(next(self._sites), kind, config.nbit_input, dtype, config.rounding)
+            result = graph.emit(simulate(graph, value, site, np.asarray(self._first_scale(site))))
+            self._narrowed[value], self._site_of[result] = result, site.index
+            self._narrow.add(result)
+            if value in self._never_negative:
+                self._never_negative.add(result)
+        return self._narrowed.get(value, value)
+
+    def _first_scale(self, site: Site) -> float:
+        return self._config.global_scale / (site.high + 1)
+
+    def _is_unsigned(self, value: ir.Expr) -> bool:
+        return self._config.use_unsigned and value in self._never_negative
+
+    def _is_integer(self, value: ir.Expr) -> bool:
+        return value in self.wide or value in self._narrow
+
+    def _check_bound(self, graph: Graph, weights: ir.Expr, kind: str) -> None:
+        while moved := graph.producer(weights, "permute_dims", "reshape"):
+            weights = moved.args[0]
+        is_data = kind == "dense" and (weights in self._declared_inputs or weights.ty.ndim > 2)
+        if weights in self._parameters and not is_data:
+            raise SchedlibError(
+                f"The weights {weights.name!r} are an input of the model. "
+                "Bind them first, with relax.transform.BindParams."
+            )
+
+
+def _with_operands(call: ir.Call, changed: dict[ir.Var, ir.Var]) -> ir.Call:
+    def swap(value: ir.Expr) -> ir.Expr:
+        if isinstance(value, ir.Tuple):
+            return ir.Tuple([swap(field) for field in value.fields])
+        return changed.get(value, value) if isinstance(value, ir.Var) else value
+
+    return with_arguments(call, [swap(argument) for argument in call.args])
+
+
+def _keeps_sign(call: ir.Call, name: str, inputs_never_negative: bool) -> bool:
+    """Whether a call's result is never negative."""
+    if name == "clip":
+        return getattr(call.args[1], "value", -1) >= 0
+    constants = [array for x in operands_of(call) if (array := constant(x)) is not None]
+    constants_never_negative = all(array.min(initial=0) >= 0 for array in constants)
+    if name == "nn.relu" or (name == "maximum" and constants and constants_never_negative):
+        return True
+    return inputs_never_negative and constants_never_negative

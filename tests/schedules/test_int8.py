@@ -1,0 +1,69 @@
+import re
+
+import numpy as np
+import pytest
+import tvm
+from support import FEATURES, HOST, IS_X86, TARGETS, check, int8_conv, int8_matmul, pick, random_dense_knobs, random_inputs, run_model, scheduled, seeds
+from tvm import relax
+
+import schedlib
+
+AVX_VNNI = "llvm -mtriple=x86_64-linux-gnu -mcpu=haswell -mattr=+avxvnni -num-cores 2"
+RUNNABLE = TARGETS + [schedlib.resolve_target(AVX_VNNI)] * ("avxvnni" in FEATURES)
+
+
+@pytest.mark.parametrize("seed", seeds(40))
+def test_exact_on_random_and_extreme_values(seed):
+    rng = np.random.default_rng(seed)
+    dtype, target = pick(rng, ["int8", "uint8"]), pick(rng, RUNNABLE)
+    if seed % 2:
+        sizes = [pick(rng, [1, 5, 16, 37, 64, 130]) for _ in range(3)]
+        func, reference = int8_matmul(*sizes, dtype, transposed=bool(rng.integers(2)))
+    else:
+        func, reference = int8_conv(pick(rng, [3, 8, 18]), pick(rng, [10, 32, 50]), dtype)
+    knobs = random_dense_knobs(rng) if seed % 4 > 1 else {}
+    mod = schedlib.apply_schedule(func, target=target, **knobs)
+    assert schedlib.explain(mod)[0].reason == ""
+    x, w = random_inputs(func, 2, seed)
+    if seed % 5 == 0:
+        x[:], w[:] = 255 if dtype == "uint8" else -128, -128
+    check(mod, [x, w], reference(x, w), target=target)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "dtype", "instruction", "register"),
+    [
+        ("haswell", "int8", "pmaddwd", "ymm"),
+        ("haswell", "uint8", "pmaddwd", "ymm"),
+        ("alderlake", "uint8", "vpdpbusd", "ymm"),
+        ("znver4", "int8", "vpdpwssd", "zmm"),
+        ("cascadelake", "uint8", "vpdpbusd", "zmm"),
+    ],
+)
+def test_explain_names_the_instruction_that_is_in_the_code(cpu, dtype, instruction, register):
+    target = schedlib.resolve_target(f"llvm -mtriple=x86_64-linux-gnu -mcpu={cpu}")
+    for (func, _), family in ((int8_matmul(99, 100, 101, dtype), "dense"), (int8_conv(32, 64, dtype), "conv")):
+        mod = scheduled(func, family, target)
+        assert schedlib.explain(mod)[0].knobs["instruction"] == instruction
+        assembly = tvm.compile(mod, target).mod.inspect_source("s")
+        assert re.search(rf"{instruction}\s.*%{register}", assembly)
+        assert "pmaddubsw" not in assembly
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_a_target_that_names_no_cpu_builds_for_any(dtype):
+    func, reference = int8_matmul(30, 70, 64, dtype)
+    x, w = random_inputs(func, 2)
+    mod = schedlib.apply_schedule(func, target="llvm")
+    for target in ("llvm", HOST):
+        check(mod, [x, w], reference(x, w), target=target)
+
+
+def test_a_relax_matmul_with_constant_weights():
+    func, reference = int8_matmul(30, 70, 66, "uint8")
+    x, w = random_inputs(func, 2)
+    builder, data = relax.BlockBuilder(), relax.Var("x", relax.TensorType(x.shape, "uint8"))
+    with builder.function("main", [data]):
+        builder.emit_func_output(relax.op.matmul(data, relax.const(w), out_dtype="int32"))
+    np.testing.assert_array_equal(run_model(schedlib.compile(builder.get()), x), reference(x, w))
+    assert schedlib.explain(schedlib.apply_schedule(builder.get()))[0].knobs["instruction"] != "plain"
