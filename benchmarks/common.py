@@ -23,6 +23,7 @@ from schedlib.target import target_key
 from schedlib.text import format_table
 
 threadpoolctl.threadpool_limits(thread_count())
+PEERS = ("apache-tvm", "onnxruntime", "numpy")
 RESULTS = Path(__file__).with_name("results")
 
 # (M, N, K, layout). "NT" stores B as [N, K], as a linear layer does; "TN" stores A as [K, M].
@@ -86,8 +87,10 @@ def machine(target=None):
         "cpu": names[0] if names else platform.processor(),
         "target": target_key(schedlib.resolve_target(target)),
         "threads": thread_count(),
-        "blas": " ".join(str(blas[0].get(key)) for key in ("internal_api", "version", "architecture")),
-        **{package: metadata.version(package) for package in ("apache-tvm", "onnxruntime")},
+        "blas": " ".join(
+            str(blas[0].get(key)) for key in ("internal_api", "version", "architecture")
+        ),
+        **{p.name: p.version for p in metadata.distributions() if p.name in PEERS},
     }
 
 
@@ -99,7 +102,9 @@ def report(name, rows, means=(), target=None):
         if (values := [row[column] for row in rows if column in row])
     }
     header = list(dict.fromkeys(column for row in rows for column in row))
-    print(format_table(header, [[_short(row.get(column, "-")) for column in header] for row in rows]))
+    print(
+        format_table(header, [[_short(row.get(column, "-")) for column in header] for row in rows])
+    )
     for column, figures in summary.items():
         print(f"{column}: " + ", ".join(f"{key} {value:.2f}" for key, value in figures.items()))
     result = {"machine": machine(target), "summary": summary, "rows": rows}
@@ -110,4 +115,6 @@ def report(name, rows, means=(), target=None):
 
 
 def _short(value):
-    return f"{value:.3g}" if isinstance(value, float) and value < 100 else round(value) if isinstance(value, float) else value
+    if not isinstance(value, float):
+        return value
+    return f"{value:.3g}" if value < 100 else round(value)

@@ -49,7 +49,9 @@ def measure(name, folder, options):
 
     session = common.onnx_session(model.path)
     runs = {version: runner(executable, inputs) for version, executable in built.items()}
-    error = max(relative_error(run().numpy(), session.run(None, inputs)[0]) for run in runs.values())
+    error = max(
+        relative_error(run().numpy(), session.run(None, inputs)[0]) for run in runs.values()
+    )
     assert error < 1e-3, error
     times = time_in_turns({"peer": lambda: session.run(None, inputs), **runs}, 11, seconds=0.15)
     row = {"model": name, "ONNX Runtime ms": 1e3 * median(times["peer"])}

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import median
 
 import common
 import numpy as np
@@ -43,7 +43,9 @@ def plainly_blocked(sch):
 
 
 def bound(func, tensors, *schedule, **knobs):
-    kernel = tvm.compile(schedlib.apply_schedule(func, *schedule, target=TARGET, **knobs), TARGET)["main"]
+    kernel = tvm.compile(schedlib.apply_schedule(func, *schedule, target=TARGET, **knobs), TARGET)[
+        "main"
+    ]
     return lambda: kernel(*tensors)
 
 
@@ -58,7 +60,9 @@ def layer(batch, ins, outs):
     }
     times = time_in_turns(rivals, 3, 0.02)
     mean, first, second = rivals["numpy"]()
-    np.testing.assert_allclose([t.numpy() for t in tensors[4:]], [mean, np.maximum(first - second, 0)], atol=0.02)
+    np.testing.assert_allclose(
+        [t.numpy() for t in tensors[4:]], [mean, np.maximum(first - second, 0)], atol=0.02
+    )
     return {
         "layer": f"{batch}×{ins}→{outs}",
         "µs": 1e6 * median(times["ours"]),
@@ -70,7 +74,9 @@ def layer(batch, ins, outs):
 def switches(batch):
     """How many times slower 784→100 is with one switch off than with all of them on."""
     tensors = common.random_tensors(func := pfp_dense(batch, 784, 100))
-    rivals = {off: bound(func, tensors, **{s: s != off for s in SWITCHES}) for off in (None, *SWITCHES)}
+    rivals = {
+        off: bound(func, tensors, **{s: s != off for s in SWITCHES}) for off in (None, *SWITCHES)
+    }
     times = time_in_turns(rivals, 3, 0.02)
     return {"batch": batch} | {switch: speed_ratio(times, None, switch) for switch in SWITCHES}
 
@@ -98,7 +104,9 @@ def whole(name, network):
             "ordinary": runner(networks.ordinary(network, parameters, batch), x),
             "peer": lambda session=session, x=x: session.run(None, {"x": x}),
         }
-        np.testing.assert_allclose([t.numpy() for t in rivals["ours"]()], rivals["peer"](), 1e-2, 1e-3)
+        np.testing.assert_allclose(
+            [t.numpy() for t in rivals["ours"]()], rivals["peer"](), 1e-2, 1e-3
+        )
         times = time_in_turns(rivals, 3, 0.03)
         cost = speed_ratio(times, "ordinary", "ours")
         yield {

@@ -35,9 +35,7 @@ def pfp_in_onnx(network, parameters, shape):
     for index, spec in enumerate(network, start=1):
         if spec == "pool":
             taps = [
-                [net.every_other(x, i, j) for x in (mean, variance)]
-                for i in (0, 1)
-                for j in (0, 1)
+                [net.every_other(x, i, j) for x in (mean, variance)] for i in (0, 1) for j in (0, 1)
             ]
             mean, variance = taps[0]
             for tap in taps[1:]:

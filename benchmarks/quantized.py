@@ -18,14 +18,24 @@ from schedlib.cli.onnx_model import load_onnx
 from schedlib.cli.timing import speed_ratio, time_in_turns
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
-PHOTOGRAPHS = ["astronaut", "chelsea", "coffee", "rocket", "hubble_deep_field", "immunohistochemistry", "retina"]
+PHOTOGRAPHS = [
+    "astronaut",
+    "chelsea",
+    "coffee",
+    "rocket",
+    "hubble_deep_field",
+    "immunohistochemistry",
+    "retina",
+]
 
 
 def integer_matmul_in_onnx(a, b):
     net = networks.Builder()
     kinds = [helper.np_dtype_to_tensor_dtype(np.dtype(t)) for t in (a.dtype, b.dtype, "int32")]
     names = ["a", "b", net.node("MatMulInteger", "a", "b")]
-    *inputs, output = (helper.make_tensor_value_info(n, k, None) for n, k in zip(names, kinds, strict=True))
+    *inputs, output = (
+        helper.make_tensor_value_info(n, k, None) for n, k in zip(names, kinds, strict=True)
+    )
     session = common.onnx_session(net.model(inputs, [output]).SerializeToString())
     feed = {"a": np.ascontiguousarray(a), "b": np.ascontiguousarray(b)}
     return lambda: session.run(None, feed)
@@ -62,8 +72,14 @@ def crops(photographs, count, random):
         photograph = photographs[index % len(photographs)]
         side = int(min(photograph.shape[:2]) * random.uniform(0.5, 1))
         top, left = (random.integers(extent - side + 1) for extent in photograph.shape[:2])
-        crop = resize(photograph[top : top + side, left : left + side], (224, 224), anti_aliasing=False)
-        yield np.float32((crop - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).transpose(2, 0, 1)[None].copy()
+        crop = resize(
+            photograph[top : top + side, left : left + side], (224, 224), anti_aliasing=False
+        )
+        yield (
+            np.float32((crop - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225])
+            .transpose(2, 0, 1)[None]
+            .copy()
+        )
 
 
 def quantized_by_onnx_runtime(path, batches):
@@ -77,7 +93,9 @@ def quantized_by_onnx_runtime(path, batches):
 
     folded, result = path.with_name("folded.onnx"), path.with_name("quantized.onnx")
     quantization.quant_pre_process(path, folded, skip_symbolic_shape=True)
-    quantization.quantize_static(folded, result, Reader(), per_channel=True, activation_type=quantization.QuantType.QUInt8)
+    quantization.quantize_static(
+        folded, result, Reader(), per_channel=True, activation_type=quantization.QuantType.QUInt8
+    )
     return common.onnx_session(result)
 
 
@@ -87,17 +105,34 @@ def resnet(folder):
     from safetensors.numpy import load_file
     from sklearn.datasets import load_sample_images
 
-    path = networks.resnet50(folder, load_file(hf_hub_download("microsoft/resnet-50", "model.safetensors")))
-    photographs = [getattr(skimage.data, name)() for name in PHOTOGRAPHS] + load_sample_images().images
+    path = networks.resnet50(
+        folder, load_file(hf_hub_download("microsoft/resnet-50", "model.safetensors"))
+    )
+    photographs = [
+        getattr(skimage.data, name)() for name in PHOTOGRAPHS
+    ] + load_sample_images().images
     random = np.random.default_rng(0)
-    calibration, unseen = list(crops(photographs[1::2], 24, random)), list(crops(photographs[::2], 200, random))
+    calibration, unseen = (
+        list(crops(photographs[1::2], 24, random)),
+        list(crops(photographs[::2], 200, random)),
+    )
     mod = load_onnx(path, []).mod
-    built = {"float32": schedlib.compile(mod), "int8": schedlib.compile(schedlib.quantize(mod, calibration))}
-    vms = {name: tvm.relax.VirtualMachine(executable, tvm.cpu()) for name, executable in built.items()}
-    top = {n: np.array([vm["main"](tvm.runtime.tensor(x)).numpy().argmax() for x in unseen]) for n, vm in vms.items()}
+    built = {
+        "float32": schedlib.compile(mod),
+        "int8": schedlib.compile(schedlib.quantize(mod, calibration)),
+    }
+    vms = {
+        name: tvm.relax.VirtualMachine(executable, tvm.cpu()) for name, executable in built.items()
+    }
+    top = {
+        n: np.array([vm["main"](tvm.runtime.tensor(x)).numpy().argmax() for x in unseen])
+        for n, vm in vms.items()
+    }
     peer = quantized_by_onnx_runtime(path, calibration)
     top["peer"] = np.array([peer.run(None, {"image": x})[0].argmax() for x in unseen])
-    times = time_in_turns({name: runner(e, {"image": unseen[0]}) for name, e in built.items()}, 7, 0.1)
+    times = time_in_turns(
+        {name: runner(e, {"image": unseen[0]}) for name, e in built.items()}, 7, 0.1
+    )
     return {
         "model": "ResNet-50",
         "int8 ms": 1e3 * median(times["int8"]),
@@ -115,8 +150,12 @@ def lenet():
     training, (images, labels) = digits.load(network)
     mod = bayesian_networks.ordinary(network, digits.train(network, *training), len(images))
     versions = {"float32": mod, "int8": schedlib.quantize(mod, [training[0][: len(images)]])}
-    logits = {name: runner(schedlib.compile(m), {"x": images})().numpy() for name, m in versions.items()}
-    return {"model": "LeNet-5"} | {f"{n} accuracy %": 100 * np.mean(y.argmax(1) == labels) for n, y in logits.items()}
+    logits = {
+        name: runner(schedlib.compile(m), {"x": images})().numpy() for name, m in versions.items()
+    }
+    return {"model": "LeNet-5"} | {
+        f"{n} accuracy %": 100 * np.mean(y.argmax(1) == labels) for n, y in logits.items()
+    }
 
 
 if __name__ == "__main__":

@@ -34,7 +34,9 @@ target = schedlib.resolve_target()
 
 if not options.load_only:
     schedlib.tune(mod, target, work_dir=options.work_dir, time_budget=options.time_budget)
-    sys.exit(subprocess.call([sys.executable, __file__, "--load-only", "--work-dir", options.work_dir]))
+    sys.exit(
+        subprocess.call([sys.executable, __file__, "--load-only", "--work-dir", options.work_dir])
+    )
 
 tuned = schedlib.load_tuning(mod, options.work_dir, target=target)
 print(schedlib.explain(tuned))
@@ -44,7 +46,9 @@ seconds = {}
 for name, version, repeat in (("schedlib", tuned, 30), ("stock TVM", mod, 2)):
     vm = tvm.relax.VirtualMachine(tvm.compile(version, target), tvm.cpu())
     error = np.abs(vm["main"](*tensors).numpy() - wanted).max()
-    seconds[name] = np.median(timeit.repeat(lambda vm=vm: vm["main"](*tensors), number=1, repeat=repeat))
+    seconds[name] = np.median(
+        timeit.repeat(lambda vm=vm: vm["main"](*tensors), number=1, repeat=repeat)
+    )
     print(f"{name}: {seconds[name] * 1e3:.1f} ms, within {error:.1e} of ONNX Runtime")
     assert error < 1e-4
 print(f"{seconds['stock TVM'] / seconds['schedlib']:.0f}× faster than stock TVM")

@@ -1,6 +1,6 @@
 """The public calls that need no measuring: apply, load and compile."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import tvm
@@ -118,7 +118,7 @@ def unscheduled_only(functions: Mapping[str, tirx.PrimFunc]) -> dict[str, tirx.P
     return {name: func for name, func in functions.items() if not is_scheduled(func)}
 
 
-def check_asked(pinned: Mapping[str, Any], rules: list[Rule], answers: list[Values]) -> None:
+def check_asked(pinned: Mapping[str, Any], rules: list[Rule], answers: Sequence[Values]) -> None:
     """A user's schedule shows which knobs it has only by asking for them."""
     declared = {name: None for rule in rules for name in rule.knobs or {}}
     asked = {name: None for answer in answers for name in answer}

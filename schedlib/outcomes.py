@@ -96,9 +96,15 @@ def by_trusted_rule(
 
 
 def assemble(
-    mod: ir.IRModule, outcomes: Mapping[str, Outcome], target: Target, vector_math: bool, portable: bool
+    mod: ir.IRModule,
+    outcomes: Mapping[str, Outcome],
+    target: Target,
+    vector_math: bool,
+    portable: bool,
 ) -> ir.IRModule:
-    return with_functions(mod, {n: o.finished(target, vector_math, portable) for n, o in outcomes.items()})
+    return with_functions(
+        mod, {n: o.finished(target, vector_math, portable) for n, o in outcomes.items()}
+    )
 
 
 def _transplant(scheduled: tirx.PrimFunc, original: tirx.PrimFunc) -> tirx.PrimFunc:

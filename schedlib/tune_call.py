@@ -157,9 +157,10 @@ class _Plan:
         tasks = list(self._tasks.values())
         if answers := [task.default.recipe.knobs for task in tasks if task.default]:
             check_asked(self._pinned, self._rules, answers)
-        if not tasks and all(o.row.origin == "unscheduled" for o in self._settled.values()):
-            if self._rules[-1].name != AUTO or not self._settled:
-                warn_of_no_match(self._rules[-1].name, selected, self._settled)
+        schedule = self._rules[-1].name
+        fitted = tasks or any(o.row.origin != "unscheduled" for o in self._settled.values())
+        if not fitted and (schedule != AUTO or not self._settled):
+            warn_of_no_match(schedule, selected, self._settled)
         known = self._work_dir.journal.names
         names = [Named(t.workload.digest, *call) for t in tasks for call in t.calls.items()]
         self._work_dir.note(*(n for n in names if known[n.workload].get(n.name) != n.calls))

@@ -1,4 +1,4 @@
-"""Three ways to run a CUDA schedule: serially from its trace, emulated from its source, and for real."""
+"""Running a CUDA schedule: serially from its trace, emulated from its source, or for real."""
 
 import ctypes
 import re
@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tvm
-from support import assert_close, poison, run, shape_of
+from support import poison, run, shape_of
 from tvm import ir, tirx
 from tvm.s_tir.schedule import Trace
 
@@ -20,7 +20,13 @@ from schedlib.database.records import trace_json
 from schedlib.rules.recipe import first_fit, new_schedule
 from schedlib.rules.registry import find_rules
 
-_C_TYPES = {"int8": "int8_t", "uint8": "uint8_t", "int32": "int", "float16": "half", "float32": "float"}
+_C_TYPES = {
+    "int8": "int8_t",
+    "uint8": "uint8_t",
+    "int32": "int",
+    "float16": "half",
+    "float32": "float",
+}
 
 
 @dataclass
@@ -79,7 +85,9 @@ class Kernels:
                 given = index < len(inputs)
                 arrays[param] = inputs[index] if given else poison(shape_of(param), dtype_of(param))
             for allocation in find(self.host.body, tirx.AllocBuffer):
-                arrays[allocation.buffer] = poison(shape_of(allocation.buffer), dtype_of(allocation.buffer))
+                arrays[allocation.buffer] = poison(
+                    shape_of(allocation.buffer), dtype_of(allocation.buffer)
+                )
             tensors = {buffer: tvm.runtime.tensor(array) for buffer, array in arrays.items()}
             for view in find(self.host.body, tirx.DeclBuffer):
                 tensors[view.buffer] = tensors[find(view.data, ir.Var)[-1]]
@@ -87,7 +95,9 @@ class Kernels:
                 pointers = [np.from_dlpack(tensors[b]).ctypes.data for b in launch.buffers]
                 keys = ("blockIdx.x", "threadIdx.x", "threadIdx.y", "tirx.use_dyn_shared_memory")
                 sizes = [launch.sizes.get(key, 1) for key in keys]
-                getattr(library, f"run_{launch.name}")(*sizes, backwards, *map(ctypes.c_void_p, pointers))
+                getattr(library, f"run_{launch.name}")(
+                    *sizes, backwards, *map(ctypes.c_void_p, pointers)
+                )
             yield [tensors[param].numpy() for param in self.host.params[len(inputs) :]]
 
     def _host_library(self):
@@ -127,7 +137,9 @@ def run_serially(func, target, knobs, inputs):
     serial = [step for step in steps if step[0] != "Tensorize" and "pipeline" not in str(step[2])]
     sch = new_schedule(func)
     Trace.apply_json_to_schedule([serial, decisions], sch)
-    body = rewrite(sch.mod["main"].body, tirx.For, lambda f: tirx.For(f.loop_var, f.min, f.extent, 0, f.body))
+    body = rewrite(
+        sch.mod["main"].body, tirx.For, lambda f: tirx.For(f.loop_var, f.min, f.extent, 0, f.body)
+    )
     scratch = body.block.alloc_buffers
     body = substitute(body, {b: tirx.decl_buffer(b.ty.shape, dtype_of(b)) for b in scratch})
     outputs = [(shape_of(p), dtype_of(p)) for p in func.params[len(inputs) :]]

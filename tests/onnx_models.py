@@ -1,7 +1,6 @@
 """Small ONNX models for tests."""
 
 import numpy as np
-import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 

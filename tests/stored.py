@@ -19,6 +19,9 @@ def store(path, func, times, target=HOST, name="main"):
             rules = find_rules("dense", target, {})
             attempt = first_fit(rules, workload.func, target, {"tile_m": tile_m})
             trial = f"{workload.digest}-{tile_m}"
-            sign(attempt.sch, Recipe("dense", attempt.recipe.knobs, [], index == 0, workload.digest, trial))
+            sign(
+                attempt.sch,
+                Recipe("dense", attempt.recipe.knobs, [], index == 0, workload.digest, trial),
+            )
             body = encode_body(attempt.sch.trace, [seconds] if seconds else [], target, workload)
             work_dir.add_record(workload, body)

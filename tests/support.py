@@ -9,6 +9,7 @@ import tvm
 from tvm import te
 
 import schedlib
+from schedlib.analysis.ir import find
 
 HOST = schedlib.resolve_target()
 # More seeds, for a longer hunt: SCHEDLIB_TEST_SCALE=20 make test
@@ -109,12 +110,15 @@ def scheduled(func, family, target=HOST, **knobs):
 def check_against_unscheduled(tensors, family, target=HOST, seed=0, **knobs):
     """For operators with no short NumPy form, TVM's unscheduled build is the reference."""
     func = te.create_prim_func(tensors) if isinstance(tensors, list) else tensors
-    stores = set(schedlib.analysis.ir.find(func.body, tvm.tirx.BufferStore))
-    count = sum(not any(s.buffer.same_as(p) for s in stores) for p in func.params)
+    check_against(scheduled(func, family, target, **knobs), func, target, seed)
+
+
+def check_against(mod, func, target=HOST, seed=0):
+    written = {store.buffer for store in find(func.body, tvm.tirx.BufferStore)}
+    count = sum(param not in written for param in func.params)
     inputs = random_inputs(func, count, seed)
     outputs = [(shape_of(p), p.ty.dtype) for p in func.params[count:]]
-    wanted = run(tvm.compile(func, "llvm")["main"], inputs, outputs)
-    check(scheduled(func, family, target, **knobs), inputs, *wanted, target=target)
+    check(mod, inputs, *run(tvm.compile(func, "llvm")["main"], inputs, outputs), target=target)
 
 
 def random_dense_knobs(rng):

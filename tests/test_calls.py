@@ -1,13 +1,11 @@
 """apply_schedule, explain, register_schedule and their errors."""
 
-import inspect
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-import tvm
-from support import HOST, check, check_matmul, matmul, module, random_inputs, scheduled
+from support import check, check_matmul, matmul, module, random_inputs, scheduled
 from tvm import te
 from tvm.script import tirx as T
 
@@ -99,7 +97,9 @@ def test_a_family_that_matches_nothing_warns():
 def test_pinned_knobs_are_reported():
     knobs = schedlib.explain(scheduled(matmul(50, 50, 50), "dense", tile_m=np.int64(3)))[0].knobs
     assert knobs["tile_m"] == 3
-    assert {"tile_n", "blocking", "reorder", "vectorize", "unroll", "parallel", "packed"} < set(knobs)
+    assert {"tile_n", "blocking", "reorder", "vectorize", "unroll", "parallel", "packed"} < set(
+        knobs
+    )
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from tvm import ir, sym, tirx
+from tvm import ir, tirx
 
-from schedlib.analysis.ir import constant_like, dtype_of, rewrite
 from schedlib.analysis.reductions import is_contraction, split_updates
 from schedlib.analysis.stages import Access, Axis, Stage, volume
 
@@ -59,6 +58,8 @@ def _vanishes_on_zeros(stage: Stage) -> bool:
             return vanishes(term.a) or vanishes(term.b)
         if isinstance(term, tirx.Add | tirx.Sub):
             return vanishes(term.a) and vanishes(term.b)
-        return vanishes(term.value) if isinstance(term, tirx.Cast) else isinstance(term, ir.TensorLoad)
+        return (
+            vanishes(term.value) if isinstance(term, tirx.Cast) else isinstance(term, ir.TensorLoad)
+        )
 
     return all(vanishes(term) for _, term in split_updates(stage.block.body) or [])

@@ -73,5 +73,7 @@ def is_empty(stmt: tirx.Stmt) -> bool:
 
 def prim_funcs(mod: ir.IRModule) -> dict[str, tirx.PrimFunc]:
     """A module's PrimFuncs, in order of name."""
-    items = {str(gv.name_hint): f for gv, f in mod.functions_items() if isinstance(f, tirx.PrimFunc)}
+    items = {
+        str(gv.name_hint): f for gv, f in mod.functions_items() if isinstance(f, tirx.PrimFunc)
+    }
     return dict(sorted(items.items()))

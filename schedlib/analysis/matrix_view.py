@@ -102,7 +102,7 @@ class MatrixView:
 
     @property
     def is_turned(self) -> bool:
-        """Whether columns are not neighbours in the output, so that writing a tile transposes it."""
+        """Whether columns are not neighbours in the output, so that a write-back transposes."""
         return self.column is not None and self.column is not innermost_axis(self.stage.writes[0])
 
     @property

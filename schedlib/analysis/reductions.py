@@ -30,6 +30,8 @@ def split_updates(body: tirx.Stmt) -> list[tuple[Combiner, ir.Expr]] | None:
         if not isinstance(value, tirx.Add | tirx.Max | tirx.Min):
             return None
         own, term = (value.b, value.a) if _loads(value.b, store.buffer) else (value.a, value.b)
+        while isinstance(value, tirx.Add) and isinstance(own, tirx.Add):  # (out + a) + b
+            own, term = own.a, tirx.Add(own.b, term)
         if not _loads(own, store.buffer) or variables(term) & accumulators:
             return None
         parts.append((type(value), term))

@@ -42,19 +42,25 @@ class OnnxModel:
             with np.load(path) as archive:
                 arrays = dict(archive)
         except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
-            raise SchedlibError(f"Cannot read {path} as an .npz file: {summarize(error)}") from error
+            raise SchedlibError(
+                f"Cannot read {path} as an .npz file: {summarize(error)}"
+            ) from error
         if len(arrays) == len(self.shapes) == 1:
             arrays = dict(zip(self.shapes, arrays.values(), strict=True))
         columns = []
         for name, shape in self.shapes.items():
             if name not in arrays:
-                raise SchedlibError(f"{path} lacks the input {name!r}. It has: {', '.join(arrays)}.")
+                raise SchedlibError(
+                    f"{path} lacks the input {name!r}. It has: {', '.join(arrays)}."
+                )
             samples = np.atleast_1d(arrays[name])
             if samples.ndim > len(shape):  # It is already a stack of batches.
                 columns.append(list(samples))
                 continue
             size = shape[0] if shape and isinstance(shape[0], int) else 1
-            columns.append([samples[i : i + size] for i in range(0, max(len(samples) - size + 1, 1), size)])
+            columns.append(
+                [samples[i : i + size] for i in range(0, max(len(samples) - size + 1, 1), size)]
+            )
         if len(set(map(len, columns))) > 1:
             raise SchedlibError(f"The arrays in {path} hold different numbers of samples.")
         return list(zip(*columns, strict=True))

@@ -25,7 +25,8 @@ def time_in_turns(
                 times[name].append(once)
                 continue
             batch = max(round(seconds / 20 / _time_of(call, 1)), 1)
-            samples, stop = [], time.perf_counter() + seconds
+            samples: list[float] = []
+            stop = time.perf_counter() + seconds
             while len(samples) < 3 or time.perf_counter() < stop:
                 samples.append(_time_of(call, batch))
             times[name].append(median(samples))

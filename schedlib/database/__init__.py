@@ -1,1 +1,1 @@
-"""Work dirs: TVM's JSON database, read and written so that nothing is lost. See docs/work-dirs.md."""
+"""Work dirs: TVM's JSON database, handled so that nothing is lost. See docs/work-dirs.md."""

@@ -9,18 +9,21 @@ from tvm.target import Target
 
 from schedlib import marks
 from schedlib.analysis.ir import find
+from schedlib.finishing.dots import use_dot_products
 from schedlib.finishing.lanes import spread_over_lanes
 from schedlib.finishing.prefetch import prefetch_panels
 from schedlib.finishing.stack import move_to_stack
+from schedlib.finishing.strides import shuffle_strided_loads
+from schedlib.finishing.sums import chain_products
 from schedlib.finishing.tails import peel_tails
 from schedlib.finishing.transposes import transpose_in_registers
 from schedlib.finishing.vector_math import inline_math
 from schedlib.target import Cpu, cpu_of, is_cpu
-from schedlib.finishing.dots import use_dot_products
-from schedlib.finishing.sums import chain_products
 
 
-def finish(func: tirx.PrimFunc, target: Target, vector_math: bool = True, portable: bool = False) -> tirx.PrimFunc:
+def finish(
+    func: tirx.PrimFunc, target: Target, vector_math: bool = True, portable: bool = False
+) -> tirx.PrimFunc:
     """`portable` is for a function that may be built for a lesser CPU than `target`."""
     func = func.with_body(chain_products(func.body))
     if is_cpu(target):
@@ -53,6 +56,7 @@ def _finish_loops(func: tirx.PrimFunc, cpu: Cpu, portable: bool) -> tirx.PrimFun
     body = prefetch_panels(body, {func.params[int(i)] for i in func.attrs.get(marks.PACKED, [])})
     body = spread_over_lanes(peel_tails(body))
     body = use_dot_products(transpose_in_registers(body), cpu.lanes(4), portable)
+    body = shuffle_strided_loads(body)
     body = _run(func.with_body(body), s_tir.transform.ConvertSSA()).body
     body = move_to_stack(body)
     root = s_tir.SBlock([], [], [], "root", body)  # Relax's analyses expect one.

@@ -29,14 +29,20 @@ def use_dot_products(body: tirx.Stmt, lanes: int, portable: bool) -> tirx.Stmt:
         if vector.kind != tirx.ForKind.VECTORIZED or not isinstance(group, tirx.For):
             return vector
         dot = DOT_PRODUCTS.get(str(group.annotations.get(marks.DOT)))
-        if not dot or static(group.extent) != dot.group or not isinstance(group.body, tirx.BufferStore):
+        if (
+            not dot
+            or static(group.extent) != dot.group
+            or not isinstance(group.body, tirx.BufferStore)
+        ):
             return vector
         return _as_instruction(vector, dot, lanes, portable) or vector
 
     return rewrite(body, tirx.For, replace)
 
 
-def _as_instruction(vector: tirx.For, dot: DotProduct, lanes: int, portable: bool) -> tirx.Stmt | None:
+def _as_instruction(
+    vector: tirx.For, dot: DotProduct, lanes: int, portable: bool
+) -> tirx.Stmt | None:
     lane, k, store = vector.loop_var, vector.body.loop_var, vector.body.body
     count = vector.extent.value
     sums, *operands = find(store.value, ir.TensorLoad)
@@ -45,9 +51,17 @@ def _as_instruction(vector: tirx.For, dot: DotProduct, lanes: int, portable: boo
     def steps(load: ir.TensorLoad) -> tuple[int | None, ...] | None:
         *leading, last = load.indices
         form = Affine.of(last)
-        return None if {lane, k} & variables(leading) else (form.coefficient(lane), form.coefficient(k))
+        return (
+            None
+            if {lane, k} & variables(leading)
+            else (form.coefficient(lane), form.coefficient(k))
+        )
 
-    if [steps(x) for x in (sums, strip, panel)] != [(1, 0), (0, 1), (dot.group, 1)] or count > lanes:
+    if [steps(x) for x in (sums, strip, panel)] != [
+        (1, 0),
+        (0, 1),
+        (dot.group, 1),
+    ] or count > lanes:
         return None
 
     def run_of(load: ir.TensorLoad, length: int) -> list[ir.Expr]:
@@ -56,7 +70,9 @@ def _as_instruction(vector: tirx.For, dot: DotProduct, lanes: int, portable: boo
 
     word = tirx.reinterpret("int32", tirx.BufferLoad(strip.source, run_of(strip, dot.group)))
     left = tirx.reinterpret(f"{dtype_of(strip)}x{lanes * dot.group}", tirx.Broadcast(word, lanes))
-    right = _resized(tirx.BufferLoad(panel.source, run_of(panel, count * dot.group)), lanes * dot.group)
+    right = _resized(
+        tirx.BufferLoad(panel.source, run_of(panel, count * dot.group)), lanes * dot.group
+    )
     total = _resized(tirx.BufferLoad(sums.source, run_of(sums, count)), lanes)
     if dot.group == 4 and not portable:
         total = _call(dot, lanes, total, left, right)
@@ -96,4 +112,6 @@ def _as_int16(value: ir.Expr) -> list[ir.Expr]:
 
 def _resized(value: ir.Expr, length: int) -> ir.Expr:
     have = int(dtype_of(value).partition("x")[2])
-    return value if have == length else tirx.Shuffle([value] * -(-length // have), list(range(length)))
+    return (
+        value if have == length else tirx.Shuffle([value] * -(-length // have), list(range(length)))
+    )

@@ -18,6 +18,7 @@ from schedlib.analysis.ir import (
 )
 from schedlib.analysis.reductions import is_arg_reduction, split_updates, updates
 from schedlib.finishing.loops import new_loop, registers, with_body
+from schedlib.finishing.sums import chained
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,10 @@ def _update_phases(
     def combine(into: list[ir.Expr], terms: list[ir.Expr]) -> list[tirx.Stmt]:
         if parts is None:
             return _choose(stores, into, terms)
-        values = [op(own, term) for (op, _), own, term in zip(parts, into, terms, strict=True)]
+        values = [
+            chained(own, term) if op is tirx.Add else op(own, term)
+            for (op, _), own, term in zip(parts, into, terms, strict=True)
+        ]
         return _assign(into, values)
 
     results = [tirx.BufferLoad(store.buffer, store.indices) for store in stores]

@@ -18,17 +18,17 @@ def chain_products(body: tirx.Stmt) -> tirx.Stmt:
             return block
         stores = []
         for store, (_, term) in zip(updates(block), parts, strict=True):
-            total = _added(tirx.BufferLoad(store.buffer, store.indices), term)
+            total = chained(tirx.BufferLoad(store.buffer, store.indices), term)
             stores.append(tirx.BufferStore(store.buffer, total, store.indices))
         return sequence(stores)
 
     return rewrite(body, tirx.SeqStmt, chain)
 
 
-def _added(total: ir.Expr, term: ir.Expr) -> ir.Expr:
+def chained(total: ir.Expr, term: ir.Expr) -> ir.Expr:
     if isinstance(term, tirx.Add):
-        return _added(_added(total, term.a), term.b)
+        return chained(chained(total, term.a), term.b)
     if isinstance(term, tirx.Sub) and isinstance(term.b, tirx.Mul):
         negated = term.b.a * tirx.const(-1, dtype_of(term))
-        return tirx.Add(_added(total, term.a), tirx.Mul(negated, term.b.b))
+        return tirx.Add(chained(total, term.a), tirx.Mul(negated, term.b.b))
     return tirx.Add(total, term)

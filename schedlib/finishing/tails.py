@@ -69,7 +69,9 @@ def _overrun(stmt: tirx.Stmt, scratch: set[ir.Var], analyzer: sym.Analyzer) -> t
         return lane in guard.terms and analyzer.modular_set(guard.room).coeff == 1
 
     def stays_inside(buffer: ir.Var, indices: list[ir.Expr]) -> bool:
-        pairs = [(i, n) for i, n in zip(indices, buffer.ty.shape, strict=True) if lane in variables(i)]
+        pairs = [
+            (i, n) for i, n in zip(indices, buffer.ty.shape, strict=True) if lane in variables(i)
+        ]
         inside = all(analyzer.can_prove(tirx.all(i >= 0, i < n)) for i, n in pairs)
         return buffer in scratch and inside
 

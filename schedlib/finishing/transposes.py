@@ -6,8 +6,6 @@ from schedlib.analysis.affine import Affine
 from schedlib.analysis.ir import (
     constant_like,
     dtype_of,
-    find,
-    op_name,
     rewrite,
     sequence,
     static,
@@ -15,6 +13,7 @@ from schedlib.analysis.ir import (
     variables,
 )
 from schedlib.finishing.loops import registers, with_body
+from schedlib.finishing.strides import is_one_vector_store
 
 _SIDES = (4, 8)
 
@@ -24,16 +23,11 @@ def transpose_in_registers(body: tirx.Stmt) -> tirx.Stmt:
 
 
 def _is_square(loop: tirx.For) -> bool:
-    """An unrolled loop around one vector store, all of whose loads are unconditional."""
-    vector = loop.body
     return (
         loop.kind == tirx.ForKind.UNROLLED
         and static(loop.extent) in _SIDES
-        and isinstance(vector, tirx.For)
-        and vector.kind == tirx.ForKind.VECTORIZED
-        and 2 < (static(vector.extent) or 0) <= loop.extent.value
-        and isinstance(vector.body, tirx.BufferStore)
-        and all(op_name(call) != "if_then_else" for call in find(vector.body, ir.Call))
+        and is_one_vector_store(loop.body)
+        and loop.body.extent.value <= loop.extent.value
     )
 
 

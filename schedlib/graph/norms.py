@@ -4,8 +4,8 @@ Its layer norm computes E[x²] − E[x]², which cancels to nothing when the mea
 RMS norm fails over all axes.
 """
 
-import math
-from functools import partial
+from functools import partial, reduce
+from operator import mul
 
 from tvm import ir, relax, te, topi
 
@@ -17,7 +17,7 @@ def _legalize(builder: relax.BlockBuilder, call: ir.Call, centre: bool) -> ir.Ex
     def norm(data: te.Tensor, *affine: te.Tensor) -> te.Tensor:
         axes = [int(axis) % data.ndim for axis in attrs.axes]
         wide = "float64" if str(data.dtype) == "float64" else "float32"
-        count = math.prod(data.shape[axis] for axis in axes).astype(wide)
+        count = reduce(mul, (data.shape[axis] for axis in axes)).astype(wide)
         x = topi.cast(data, wide)
         if centre:
             x = x - topi.sum(x, axes, keepdims=True) / count

@@ -12,7 +12,6 @@ from tvm.relax.expr_functor import PyExprMutator, mutator
 from schedlib.analysis.ir import find, op_name, static
 from schedlib.errors import SchedlibError
 
-
 # A rule runs under C++ frames, which would turn its errors into RuntimeError.
 tvm.error.register_error("SchedlibError", SchedlibError)
 
@@ -50,7 +49,9 @@ class Graph:
 
     def producer(self, value: ir.Expr, *operators: str, sole_user: bool = False) -> Any:
         """The call that made `value`, if it is one of `operators` and in this dataflow block."""
-        if not isinstance(value, relax.DataflowVar) or (sole_user and len(self._readers[value]) > 1):
+        if not isinstance(value, relax.DataflowVar) or (
+            sole_user and len(self._readers[value]) > 1
+        ):
             return None
         call = self.builder.lookup_binding(value)
         return Producer(call) if op_name(call) in operators else None
@@ -81,7 +82,10 @@ Rule = Callable[[Graph, Any], ir.Expr | None]
 
 
 def rewrite_graph(
-    mod: ir.IRModule, rule: Rule, only: str | None = None, result: Callable[[], ir.Expr] | None = None
+    mod: ir.IRModule,
+    rule: Rule,
+    only: str | None = None,
+    result: Callable[[], ir.Expr] | None = None,
 ) -> ir.IRModule:
     """Replace each call, or item of a tuple, for which `rule` returns something.
 
@@ -148,7 +152,9 @@ class _Rewriter(PyExprMutator):
     def visit_var_binding_(self, binding: relax.VarBinding) -> None:
         self.graph.binding, self._replacement = binding.var, None
         super().visit_var_binding_(binding)
-        if isinstance(self._replacement, relax.DataflowVar) and isinstance(binding.var, relax.DataflowVar):
+        if isinstance(self._replacement, relax.DataflowVar) and isinstance(
+            binding.var, relax.DataflowVar
+        ):
             self.set_var_remap(binding.var, self._replacement)  # Later rules see no alias.
 
     def visit_call_(self, call: ir.Call) -> ir.Expr:

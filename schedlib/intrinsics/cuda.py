@@ -80,7 +80,10 @@ def _mma(a: str, b: str, c: str, saturate: bool) -> Pair:
         return _in_each_lane(lambda _: _call_on_pointers(ptx.mma(a, b, c, saturate), *buffers))
 
     depth = mma_depth(a)
-    operands = [Operand((TILE, TILE), c, "local"), *(Operand((TILE, depth), t, "local") for t in (a, b))]
+    operands = [
+        Operand((TILE, TILE), c, "local"),
+        *(Operand((TILE, depth), t, "local") for t in (a, b)),
+    ]
     return define(operands, "SSR", [TILE, TILE, depth], element, run)
 
 
@@ -90,14 +93,22 @@ def _load(dtype: str, transposed: bool) -> Pair:
 
     def run(fragment: Any, tile: Any) -> tirx.Stmt:
         def load(lane: Any) -> tirx.Stmt:
-            row, half = (lane // 16 * 8 + lane % 8, lane // 8 % 2) if transposed else (lane % 16, lane // 16)
+            row, half = (
+                (lane // 16 * 8 + lane % 8, lane // 8 % 2)
+                if transposed
+                else (lane % 16, lane // 16)
+            )
             offset = row * tile.ty.strides[0] * bytes_of(dtype) + half * 16
-            return _call(ptx.ldmatrix(transposed), fragment.access_ptr("w"), tile.access_ptr("r"), offset)
+            return _call(
+                ptx.ldmatrix(transposed), fragment.access_ptr("w"), tile.access_ptr("r"), offset
+            )
 
         return _in_each_lane(load)
 
     shape = (TILE, mma_depth(dtype))
-    return define([Operand(shape, dtype, "local"), Operand(shape, dtype, SHARED)], "SS", shape, element, run)
+    return define(
+        [Operand(shape, dtype, "local"), Operand(shape, dtype, SHARED)], "SS", shape, element, run
+    )
 
 
 def _zero(dtype: str) -> Pair:
@@ -107,7 +118,9 @@ def _zero(dtype: str) -> Pair:
         "SS",
         [TILE, TILE],
         lambda z, i, j: tirx.BufferStore(z, zero, [i, j]),
-        lambda z: _in_each_lane(lambda _: sequence([tirx.BufferStore(z, zero, [0, e]) for e in range(8)])),
+        lambda z: _in_each_lane(
+            lambda _: sequence([tirx.BufferStore(z, zero, [0, e]) for e in range(8)])
+        ),
     )
 
 
@@ -117,7 +130,9 @@ def _store(dtype: str) -> Pair:
             return [lane // 4 + e // 2 % 2 * 8, lane % 4 * 2 + e % 2 + e // 4 * 8]
 
         return _in_each_lane(
-            lambda lane: sequence([tirx.BufferStore(tile, z[0, e], place(lane, e)) for e in range(8)])
+            lambda lane: sequence(
+                [tirx.BufferStore(tile, z[0, e], place(lane, e)) for e in range(8)]
+            )
         )
 
     return define(

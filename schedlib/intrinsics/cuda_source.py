@@ -36,9 +36,10 @@ def dp4a(a: str, b: str) -> DeviceFunction:
 
 def ldmatrix(transposed: bool) -> DeviceFunction:
     """Four 8×8 matrices of 16-bit words. Each lane gives the address of one row."""
+    form = "m8n8.x4" + ".trans" * transposed
     body = f"""
   unsigned* r = (unsigned*)fragment;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4{".trans" * transposed}.shared.b16 {{%0,%1,%2,%3}}, [%4];"
+  asm volatile("ldmatrix.sync.aligned.{form}.shared.b16 {{%0,%1,%2,%3}}, [%4];"
       : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
       : "r"((unsigned)__cvta_generic_to_shared((char*)tile + row_offset)) : "memory");
 """

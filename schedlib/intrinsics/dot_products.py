@@ -36,7 +36,9 @@ DOT_PRODUCTS = {
         DotProduct("vpdpbusd", 4, _VNNI, (("uint8", "int8"),), llvm=_VPDPBUSD),
         DotProduct("vpdpwssd", 2, _VNNI, widened=True, llvm=_PMADDWD),
         DotProduct("pmaddwd", 2, ("sse2",), widened=True, cost=2, llvm=_PMADDWD),
-        DotProduct("sdot", 4, ("dotprod",), (("int8", "int8"),), llvm={128: "llvm.aarch64.neon.sdot"}),
+        DotProduct(
+            "sdot", 4, ("dotprod",), (("int8", "int8"),), llvm={128: "llvm.aarch64.neon.sdot"}
+        ),
         DotProduct("smlal", 1, ("neon",)),
     )
 }
@@ -50,7 +52,7 @@ def dot_products(cpu: Cpu, strip_type: str, panel_type: str) -> list[DotProduct]
     ]
     if cpu.architecture == "arm":
         return []  # The last two need 64-bit mode.
-    if cpu.vector_bytes > 16 and not {32: "avx2", 64: "avx512bw"}[cpu.vector_bytes] in cpu.features:
+    if cpu.vector_bytes > 16 and {32: "avx2", 64: "avx512bw"}[cpu.vector_bytes] not in cpu.features:
         return []  # Its wide vectors are for floats only.
     # On a CPU with VNNI, LLVM turns the one into the other.
     return [dot for dot in usable if dot.name != "pmaddwd" or not cpu.features & set(_VNNI)]

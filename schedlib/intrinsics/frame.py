@@ -40,7 +40,9 @@ def define(
     def function(body: Body) -> tirx.PrimFunc:
         buffers = [operand.declare() for operand in operands]
         whole = [tirx.BufferRegion(b, [ir.Range(n) for n in b.ty.shape]) for b in buffers]
-        root = s_tir.SBlock([], whole if "R" in axes else whole[1:], whole[:1], "root", body(*buffers))
+        root = s_tir.SBlock(
+            [], whole if "R" in axes else whole[1:], whole[:1], "root", body(*buffers)
+        )
         return tirx.PrimFunc(buffers, s_tir.SBlockRealize([], True, root))
 
     def description(*buffers: ir.Var) -> tirx.Stmt:
@@ -51,7 +53,9 @@ def define(
         ]
         store = element(*buffers, *(iter_var.var for iter_var in iter_vars))
         reads = [_point(load.source, load.indices) for load in find(store, ir.TensorLoad)]
-        block = s_tir.SBlock(iter_vars, reads, [_point(store.buffer, store.indices)], "element", store)
+        block = s_tir.SBlock(
+            iter_vars, reads, [_point(store.buffer, store.indices)], "element", store
+        )
         loop_vars = [ir.Var("i", "int32") for _ in extents]
         nest = s_tir.SBlockRealize(loop_vars, True, block)
         for var, extent in zip(reversed(loop_vars), reversed(extents), strict=True):

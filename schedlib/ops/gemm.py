@@ -71,7 +71,7 @@ def gemm_int8(
             value += c(*index).astype(wide) * factor(beta)
         return _clamp(value if whole else te.nearbyint(value), out_dtype).astype(out_dtype)
 
-    return te.compute(_stored_shape(*product.shape, out_layout), element, "D")
+    return te.compute(_stored_shape(left.rows, right.columns, out_layout), element, "D")
 
 
 class _Matrix:

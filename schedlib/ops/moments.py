@@ -77,7 +77,9 @@ def also_in_relax(operator: Operator) -> Operator:
 
         def in_te(*tensors: te.Tensor) -> list[te.Tensor]:
             supply = iter(tensors)
-            given, values = _map_tensors([arguments, list(options.values())], lambda _: next(supply))
+            given, values = _map_tensors(
+                [arguments, list(options.values())], lambda _: next(supply)
+            )
             results.append(operator(*given, **dict(zip(options, values, strict=True))))
             outputs: list[te.Tensor] = []
             _map_tensors(results, outputs.append)

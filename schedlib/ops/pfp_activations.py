@@ -85,7 +85,9 @@ def pfp_avg_pool2d(x: Gaussian, size: int = 2, stride: int | None = None) -> Mea
 def pfp_flatten(x: Gaussian) -> Gaussian:
     """All dimensions but the first as one. In Relax this copies nothing."""
     if isinstance(getattr(x, "mean", None), ir.Expr):
-        return type(x)(*(relax.BlockBuilder.current().emit(relax.op.nn.batch_flatten(p)) for p in parts(x)))
+        return type(x)(
+            *(relax.BlockBuilder.current().emit(relax.op.nn.batch_flatten(p)) for p in parts(x))
+        )
     return type(x)(*map(topi.nn.flatten, parts(checked(x, "x"))))
 
 
@@ -132,8 +134,12 @@ def _standardize(shape: Any, mean: Element, variance: Element) -> tuple[te.Tenso
     return sigma, below, density
 
 
-def _maximum(shape: Any, m1: Element, v1: Element, m2: Element, v2: Element) -> tuple[Element, Element]:
-    theta, first, density = _standardize(shape, lambda *i: m1(*i) - m2(*i), lambda *i: v1(*i) + v2(*i))
+def _maximum(
+    shape: Any, m1: Element, v1: Element, m2: Element, v2: Element
+) -> tuple[Element, Element]:
+    theta, first, density = _standardize(
+        shape, lambda *i: m1(*i) - m2(*i), lambda *i: v1(*i) + v2(*i)
+    )
 
     def mean(*i: ir.Var) -> ir.Expr:
         return m1(*i) * first(*i) + m2(*i) * (1 - first(*i)) + theta(*i) * density(*i)
@@ -143,11 +149,16 @@ def _maximum(shape: Any, m1: Element, v1: Element, m2: Element, v2: Element) -> 
         p, q, gap, lift = first(*i), 1 - first(*i), m1(*i) - m2(*i), theta(*i) * density(*i)
         return at_least_zero(v1(*i) * p + v2(*i) * q + (gap * p + lift) * (gap * q - lift))
 
-    means, variances = te.compute(shape, mean, "max_mean"), te.compute(shape, variance, "max_variance")
+    means, variances = (
+        te.compute(shape, mean, "max_mean"),
+        te.compute(shape, variance, "max_variance"),
+    )
     return lambda *i: means(*i), lambda *i: variances(*i)
 
 
-def _windows(x: Gaussian, size: int, stride: int) -> tuple[list[Any], list[tuple[Element, Element]]]:
+def _windows(
+    x: Gaussian, size: int, stride: int
+) -> tuple[list[Any], list[tuple[Element, Element]]]:
     """The output's shape, and the mean and variance at each place in the window."""
     if x.mean.ndim != 4 or not 0 < size <= min(int(n) for n in x.mean.shape[2:]) or stride < 1:
         raise SchedlibError(f"A {size}×{size} pool does not fit the NCHW shape {x.mean.shape}.")

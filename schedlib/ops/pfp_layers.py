@@ -1,7 +1,7 @@
 """The probabilistic forward pass through weights: a mean and a variance in one reduction."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from tvm import ir, te, topi
 
@@ -9,7 +9,6 @@ from schedlib.analysis.ir import static
 from schedlib.errors import SchedlibError
 from schedlib.ops.moments import (
     Gaussian,
-    MeanSecondMoment,
     MeanVariance,
     also_in_relax,
     at_least_zero,
@@ -18,13 +17,17 @@ from schedlib.ops.moments import (
 )
 from schedlib.ops.pfp_activations import pfp_relu, pfp_sigmoid
 
-_ACTIVATIONS = {None: lambda x: x, "relu": pfp_relu, "sigmoid": pfp_sigmoid}
+_ACTIVATIONS: dict[str | None, Callable[[Gaussian], Gaussian]] = {
+    None: lambda x: x,
+    "relu": pfp_relu,
+    "sigmoid": pfp_sigmoid,
+}
 _sum_both = te.comm_reducer(
     lambda a, b: (a[0] + b[0], a[1] + b[1]),
     lambda first, second: (te.const(0, first), te.const(0, second)),
     name="sum_both",
 )
-Input = te.Tensor | Gaussian
+Input: TypeAlias = te.Tensor | Gaussian
 
 
 @also_in_relax
@@ -37,7 +40,9 @@ def pfp_dense(
     """
     shape, (outs, ins) = _check_shapes(x, weights, rank=2)
     k = te.reduce_axis((0, ins), "k")
-    return _layer((shape[0], outs), [k], x, weights, bias, activation, lambda n, o: ((n, k), (o, k)))
+    return _layer(
+        (shape[0], outs), [k], x, weights, bias, activation, lambda n, o: ((n, k), (o, k))
+    )
 
 
 @also_in_relax
@@ -53,13 +58,17 @@ def pfp_conv2d(
     """As `pfp_dense`, for x [batch, in, height, width] and weights [out, in, height, width]."""
     shape, (outs, *window) = _check_shapes(x, weights, rank=4)
     if stride < 1 or padding < 0:
-        raise SchedlibError(f"stride must be positive and padding not negative: {stride}, {padding}.")
+        raise SchedlibError(
+            f"stride must be positive and padding not negative: {stride}, {padding}."
+        )
     if padding:
         margins = [0, 0, padding, padding]
         padded = [topi.nn.pad(part, margins, margins, name="padded") for part in _tensors(x)]
         x = padded[0] if isinstance(x, te.Tensor) else type(x)(*padded)
     c, r, s = axes = [te.reduce_axis((0, extent), "k") for extent in window]
-    image = [(n + 2 * padding - k) // stride + 1 for n, k in zip(shape[2:], window[1:], strict=True)]
+    image = [
+        (n + 2 * padding - k) // stride + 1 for n, k in zip(shape[2:], window[1:], strict=True)
+    ]
 
     def places(n: Any, o: Any, h: Any, w: Any) -> tuple[Any, Any]:
         return (n, c, h * stride + r, w * stride + s), (o, c, r, s)
@@ -79,9 +88,12 @@ def _layer(
     if activation not in _ACTIVATIONS:
         raise SchedlibError(f"activation must be 'relu', 'sigmoid' or None, not {activation!r}.")
     if bias is not None and [static(n) for n in _tensors(bias)[0].shape] != [static(shape[1])]:
-        raise SchedlibError(f"bias must have the shape [{shape[1]}], not {_tensors(bias)[0].shape}.")
+        raise SchedlibError(
+            f"bias must have the shape [{shape[1]}], not {_tensors(bias)[0].shape}."
+        )
+    terms = _terms(x, weights)
     means, variances = te.compute(
-        shape, lambda *i: _sum_both(_terms(x, weights, *places(*i)), axis=axes), "moments"
+        shape, lambda *i: _sum_both(terms(*places(*i)), axis=axes), "moments"
     )
 
     def mean(*i: ir.Var) -> ir.Expr:
@@ -89,22 +101,37 @@ def _layer(
 
     def variance(*i: ir.Var) -> ir.Expr:
         total = at_least_zero(variances(*i))
-        return total if bias is None or isinstance(bias, te.Tensor) else total + bias.variance_at(i[1])
+        return (
+            total if bias is None or isinstance(bias, te.Tensor) else total + bias.variance_at(i[1])
+        )
 
     result = MeanVariance(te.compute(shape, mean, "mean"), te.compute(shape, variance, "variance"))
-    return _ACTIVATIONS[activation](result)  # type: ignore[operator]
+    return _ACTIVATIONS[activation](result)
 
 
-def _terms(x: Input, w: Gaussian, at: Any, weight_at: Any) -> tuple[ir.Expr, ir.Expr]:
-    mx, mw = _tensors(x)[0](*at), w.mean(*weight_at)
+def _terms(x: Input, w: Gaussian) -> Callable[[Any, Any], tuple[ir.Expr, ir.Expr]]:
+    """The two terms, given a place in x and one in w. What x alone decides is computed once."""
+    mx = _tensors(x)[0]
+
+    def derived(element: Callable[..., ir.Expr]) -> te.Tensor:
+        return te.compute(mx.shape, lambda *i: element(*i), "derived")
+
     if isinstance(x, te.Tensor):
-        return mx * mw, (mx * mx) * w.variance_at(*weight_at)
-    if isinstance(x, MeanSecondMoment) and isinstance(w, MeanSecondMoment):
-        return mx * mw, x.second_moment(*at) * w.second_moment(*weight_at) - (mx * mx) * (mw * mw)
+        square = derived(lambda *i: mx(*i) * mx(*i))
+        return lambda i, j: (mx(*i) * w.mean(*j), square(*i) * w.variance_at(*j))
+
+    def mean_square(j: Any) -> ir.Expr:
+        return w.mean(*j) * w.mean(*j)
+
+    if isinstance(x, MeanVariance):
+        vx, sx = x.variance, derived(lambda *i: mx(*i) * mx(*i) + x.variance(*i))
+    elif isinstance(w, MeanVariance):
+        vx, sx = derived(x.variance_at), x.second_moment
+    else:
+        square, sx, sw = derived(lambda *i: mx(*i) * mx(*i)), x.second_moment, w.second_moment
+        return lambda i, j: (mx(*i) * w.mean(*j), sx(*i) * sw(*j) - square(*i) * mean_square(j))
     # No term is negative, so nothing cancels.
-    vx = x.variance_at(*at)
-    sx = x.second_moment(*at) if isinstance(x, MeanSecondMoment) else mx * mx + vx
-    return mx * mw, sx * w.variance_at(*weight_at) + vx * (mw * mw)
+    return lambda i, j: (mx(*i) * w.mean(*j), sx(*i) * w.variance_at(*j) + vx(*i) * mean_square(j))
 
 
 def _tensors(x: Input) -> list[te.Tensor]:

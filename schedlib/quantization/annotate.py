@@ -12,9 +12,24 @@ from schedlib.errors import SchedlibError, warn
 from schedlib.graph import simplify
 from schedlib.graph.folding import CONVOLUTIONS
 from schedlib.graph.lifting import raise_bounds
-from schedlib.graph.rewriter import Graph, constant, is_constant, rewrite_graph, shape_of, with_arguments
+from schedlib.graph.rewriter import (
+    Graph,
+    constant,
+    is_constant,
+    rewrite_graph,
+    shape_of,
+    with_arguments,
+)
 from schedlib.quantization.config import QConfig
-from schedlib.quantization.simulated import AVERAGES, BOUNDS, MOVES, Site, operands_of, simulate, site_of
+from schedlib.quantization.simulated import (
+    AVERAGES,
+    BOUNDS,
+    MOVES,
+    Site,
+    operands_of,
+    simulate,
+    site_of,
+)
 
 
 def annotate(mod: ir.IRModule, config: QConfig) -> ir.IRModule:
@@ -22,7 +37,9 @@ def annotate(mod: ir.IRModule, config: QConfig) -> ir.IRModule:
     annotator = _Annotator(config, mod["main"])
     mod = rewrite_graph(mod, annotator.visit, only="main")
     if not annotator.wide:
-        warn("Nothing was quantized: the module has no convolution or matmul that the config allows.")
+        warn(
+            "Nothing was quantized: the module has no convolution or matmul that the config allows."
+        )
     return relax.transform.DeadCodeElimination()(relax.transform.CanonicalizeBindings()(mod))
 
 
@@ -45,7 +62,9 @@ class _Annotator:
         if name in (*CONVOLUTIONS, "matmul"):
             return self._layer(graph, call, name)
         values = [x for x in operands_of(call) if not is_constant(x)]
-        follows_integers = bool(values) and all(map(self._is_integer, values)) and self._config.enables(name)
+        follows_integers = (
+            bool(values) and all(map(self._is_integer, values)) and self._config.enables(name)
+        )
         if name not in {*MOVES, *AVERAGES, *BOUNDS, "add", "multiply", "concat"}:
             return None
         if not follows_integers or (name in BOUNDS and len(values) > 1):
@@ -71,7 +90,11 @@ class _Annotator:
             self._check_bound(graph, weights, kind)
             return None
         number = next(self._layers[kind])
-        skipped = config.skip_dense_layer if kind == "dense" else number in (config.skip_conv_layers or ())
+        skipped = (
+            config.skip_dense_layer
+            if kind == "dense"
+            else number in (config.skip_conv_layers or ())
+        )
         is_float = str(data.ty.dtype).startswith("float") and shape_of(data) is not None
         if skipped or not is_float or not self._config.enables(name) or weights.ty.ndim < 2:
             return None
@@ -79,7 +102,9 @@ class _Annotator:
         axis = len(shape) - 1 if kind == "dense" else call.attrs.kernel_layout.index("O")
         depth = shape[-2] if kind == "dense" else math.prod(shape) // shape[axis]
         input_bits = config.nbit_input - (not self._is_unsigned(data))
-        if depth * (2**input_bits - 1) * (2 ** (config.nbit_weight - 1) - 1) >= 2 ** (config.nbit_activation - 1):
+        if depth * (2**input_bits - 1) * (2 ** (config.nbit_weight - 1) - 1) >= 2 ** (
+            config.nbit_activation - 1
+        ):
             warn(
                 f"{kind} {number} sums {depth} products, which could overflow its "
                 f"{config.nbit_activation}-bit accumulator. It stays in float."
@@ -97,7 +122,9 @@ class _Annotator:
             self._site_of[data],
         )
         scale = np.full([shape[axis]] if config.per_channel else [], self._first_scale(site))
-        result = graph.emit(with_arguments(call, [data, graph.emit(simulate(graph, weights, site, scale))]))
+        result = graph.emit(
+            with_arguments(call, [data, graph.emit(simulate(graph, weights, site, scale))])
+        )
         self.wide.add(result)
         return self._shared(graph, result)
 
@@ -105,7 +132,11 @@ class _Annotator:
         """A tensor with several readers is stored, so it is narrowed once, for them all."""
         readers = graph.readers()
         stored = self._config.store_lowbit_output and value in self.wide and len(readers) > 1
-        return self._narrowed_version(graph, value) if stored and set(readers) & {*CONVOLUTIONS, "matmul"} else value
+        return (
+            self._narrowed_version(graph, value)
+            if stored and set(readers) & {*CONVOLUTIONS, "matmul"}
+            else value
+        )
 
     def _narrowed_version(self, graph: Graph, value: ir.Var) -> ir.Var:
         if value not in self._narrow and value not in self._narrowed:

@@ -42,7 +42,8 @@ def calibrate(mod: ir.IRModule, calibration: Any, config: QConfig) -> ir.IRModul
         else:
             seen = histograms.get(site.index)
             scale = np.asarray(_input_scale(seen, site, mode, config))
-            inputs[site.index] = float(scale), seen and seen.signal_to_noise(float(scale), site.high)
+            snr = seen.signal_to_noise(float(scale), site.high) if seen else None
+            inputs[site.index] = float(scale), snr
         operands = ir.Tuple([value, as_constant(scale.astype(str(value.ty.dtype)))])
         return with_arguments(call, [call.args[0], operands, *call.args[2:]])
 

@@ -57,7 +57,7 @@ class QConfig:
                 self._reject(name, f"one of {', '.join(choices)}")
         for kind in ("input", "weight", "activation"):
             bits, dtype = getattr(self, f"nbit_{kind}"), getattr(self, f"dtype_{kind}")
-            if not isinstance(bits, Integral) or not 2 <= bits <= np.iinfo(dtype).bits:
+            if not isinstance(bits, Integral) or not 2 <= int(bits) <= np.iinfo(dtype).bits:
                 self._reject(f"nbit_{kind}", f"from 2 to {np.iinfo(dtype).bits}, to fit {dtype}")
         if not isinstance(self.global_scale, Real) or not 0 < self.global_scale < np.inf:
             self._reject("global_scale", "a positive number")
@@ -67,7 +67,9 @@ class QConfig:
             if (items := getattr(self, name)) is not None:
                 frozen = tuple(items) if isinstance(items, Iterable) else (None,)
                 if isinstance(items, str) or not all(isinstance(x, item_type) for x in frozen):
-                    self._reject(name, "a list of names" if item_type is str else "a list of integers")
+                    self._reject(
+                        name, "a list of names" if item_type is str else "a list of integers"
+                    )
                 object.__setattr__(self, name, frozen)
 
     def enables(self, operator: str) -> bool:

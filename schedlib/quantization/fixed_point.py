@@ -28,7 +28,9 @@ class Scaled:
 def integers(values: np.ndarray | float, dtype: str) -> ir.Expr:
     """A constant. One whose values are all equal is a scalar, which TVM writes into the code."""
     array = np.asarray(values)
-    return as_constant(np.asarray(array.flat[0] if (array == array.flat[0]).all() else array).astype(dtype))
+    return as_constant(
+        np.asarray(array.flat[0] if (array == array.flat[0]).all() else array).astype(dtype)
+    )
 
 
 def cast(graph: Graph, value: ir.Expr, dtype: str) -> ir.Expr:
@@ -36,7 +38,11 @@ def cast(graph: Graph, value: ir.Expr, dtype: str) -> ir.Expr:
 
 
 def rescale(
-    graph: Graph, value: Scaled, scale: np.ndarray, rounding: str = "round", round_shift: bool = True
+    graph: Graph,
+    value: Scaled,
+    scale: np.ndarray,
+    rounding: str = "round",
+    round_shift: bool = True,
 ) -> ir.Expr:
     """The data at another scale, in a type that is wide enough to hold it."""
     ratio = value.scale / scale
@@ -69,7 +75,9 @@ def rescale(
     return data
 
 
-def clamp(graph: Graph, data: ir.Expr, low: np.ndarray | float | None, high: np.ndarray | float | None) -> ir.Expr:
+def clamp(
+    graph: Graph, data: ir.Expr, low: np.ndarray | float | None, high: np.ndarray | float | None
+) -> ir.Expr:
     dtype = str(data.ty.dtype)
     limits = np.iinfo(dtype)
     for operator, bound in ((relax.op.maximum, low), (relax.op.minimum, high)):

@@ -35,7 +35,9 @@ class Histogram:
         """The limit at which quantizing to `levels` changes the distribution least, by KL."""
         used = int(np.flatnonzero(self._counts).max(initial=0)) + 1
         options = [*range(max(levels, used // 8), used, 8), used]
-        return min(self._edge(min(options, key=lambda n: self._divergence(n, levels))), self.largest)
+        return min(
+            self._edge(min(options, key=lambda n: self._divergence(n, levels))), self.largest
+        )
 
     def signal_to_noise(self, scale: float, high: int) -> float:
         """In decibels: rounding within the range, and clipping beyond it."""

@@ -35,7 +35,9 @@ class Layers(list[Layer]):
             ]
             for layer in self
         ]
-        return format_table(["layer", "input scale", "input SNR", "weight scale", "weight SNR"], rows)
+        return format_table(
+            ["layer", "input scale", "input SNR", "weight scale", "weight SNR"], rows
+        )
 
 
 def report(mod: ir.IRModule) -> Layers:

@@ -1,4 +1,4 @@
-"""The simulated quantize: round and clip in float. It is how the three passes talk to each other."""
+"""The simulated quantize: round and clip in float. The three passes talk through it."""
 
 from typing import Any, Literal
 
@@ -47,8 +47,12 @@ class Site(msgspec.Struct, frozen=True):
         return 0.5 if self.rounding == "round" else 0.0
 
     def steps_in_te(self, value: ir.Expr, scale: ir.Expr) -> ir.Expr:
-        offset, low, high = (te.const(x, value.ty.dtype) for x in (self.offset, self.low, self.high))
-        whole = te.ceil(value / scale) if self.rounding == "ceil" else te.floor(value / scale + offset)
+        offset, low, high = (
+            te.const(x, value.ty.dtype) for x in (self.offset, self.low, self.high)
+        )
+        whole = (
+            te.ceil(value / scale) if self.rounding == "ceil" else te.floor(value / scale + offset)
+        )
         return te.max(te.min(whole, high), low)
 
 

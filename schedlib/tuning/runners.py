@@ -39,7 +39,9 @@ class Run(Generic[Tag]):
 
 
 class Runner(Protocol):
-    width: int  # runs that can go on at once
+    @property
+    def width(self) -> int:
+        """How many runs can go on at once."""
 
     def run(self, runs: Sequence[Run[Tag]]) -> Iterator[tuple[Tag, Any]]:
         """Each run's tag with its result, or with the `CallFailed` that it met, as it ends."""

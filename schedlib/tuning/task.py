@@ -125,7 +125,7 @@ class Task:
                     break
                 candidate = self._realize(proposal)
                 if candidate is None or self.is_measured(candidate):
-                    seconds = candidate and self._times[candidate.recipe.trial]
+                    seconds = self._times[candidate.recipe.trial] if candidate else None
                     self._unlearned.append((proposal, seconds))
                 else:
                     fresh.setdefault(candidate.recipe.trial, candidate)

@@ -95,7 +95,7 @@ def set_exam(serialized: str) -> Exam:
 
 
 def _reference(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """The original, with large reductions on all cores. Each sum keeps its terms and their order."""
+    """The original, with large reductions on all cores. Each sum keeps its order."""
     try:
         program = Program(new_schedule(func), inline=False)
     except DoesNotFit:

@@ -45,7 +45,7 @@ class Worker:
     def __init__(self, budget: Budget, grace: float):
         self._budget, self._grace = budget, grace
         self._process: subprocess.Popen[bytes] | None = None
-        self._closed = False
+        self._closed = self._ready = False
         self.holds: object = None  # What the caller has left in this process, while it lives.
         self._start()
 

@@ -58,7 +58,9 @@ def contents(path):
         lambda text: b"\xef\xbb\xbf" + text,
         lambda text: b"\n" + text.replace(b"\n", b"\n \n\n"),
         lambda text: text.rstrip(),
-        lambda text: b"".join(json.dumps(json.loads(x)).encode() + b"\n" for x in text.splitlines()),
+        lambda text: b"".join(
+            json.dumps(json.loads(x)).encode() + b"\n" for x in text.splitlines()
+        ),
     ],
     ids=["crlf", "bom", "blank-lines", "no-last-newline", "respaced"],
 )
@@ -104,7 +106,12 @@ def test_a_bad_record_is_skipped_by_name_and_the_next_best_serves(path, damage):
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda x: [x[:500] + b"\n"], lambda x: [], lambda x: [x[:99] + b"\n", x[99:]], lambda x: [b'["1","QUJD"]\n']],
+    [
+        lambda x: [x[:500] + b"\n"],
+        lambda x: [],
+        lambda x: [x[:99] + b"\n", x[99:]],
+        lambda x: [b'["1","QUJD"]\n'],
+    ],
     ids=["cut", "deleted", "broken-in-two", "foreign"],
 )
 def test_a_damaged_workload_does_not_shift_the_others(path, damage):
@@ -213,7 +220,9 @@ def test_records_that_stock_meta_schedule_wrote(tmp_path):
     for factor, seconds in ((2, 1e10), (4, 2e-3), (8, 1e-3)):
         sch = schedlib.rules.recipe.new_schedule(workload_mod["main"])
         sch.vectorize(sch.split(sch.get_loops(sch.get_sblock("C"))[1], [None, factor])[1])
-        database.commit_tuning_record(ms.database.TuningRecord(sch.trace, workload, [seconds], HOST))
+        database.commit_tuning_record(
+            ms.database.TuningRecord(sch.trace, workload, [seconds], HOST)
+        )
     loaded = schedlib.load_tuning(matmul(16, 16, 16, names="XYZ", index="int64"), tmp_path)
     assert "T.vectorized(8)" in loaded.script()
     check_matmul(loaded)

@@ -14,7 +14,22 @@ CASES = {
     "erf": (scipy.special.erf, 5e-7),
     "tanh": (np.tanh, 5e-7),
 }
-SPECIAL = [0, -0.0, np.inf, -np.inf, np.nan, 3e38, -3e38, 88.72, 88.73, -87, -104, 1e-30, 3.92, 9.02]
+SPECIAL = [
+    0,
+    -0.0,
+    np.inf,
+    -np.inf,
+    np.nan,
+    3e38,
+    -3e38,
+    88.72,
+    88.73,
+    -87,
+    -104,
+    1e-30,
+    3.92,
+    9.02,
+]
 
 
 def apply(name, size, target=HOST, **options):

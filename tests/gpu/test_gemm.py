@@ -49,7 +49,9 @@ def int8_case(sizes, layouts, out_dtype, alpha, beta, saturate=False, seed=0):
     inputs = [stored(matrix, layout) for matrix, layout in zip((a, b, c), layouts, strict=True)]
     tensors = [te.placeholder(x.shape, str(x.dtype)) for x in inputs]
     options = dict(zip(("a_layout", "b_layout", "out_layout"), layouts, strict=True))
-    d = ops.gemm_int8(*tensors, alpha=alpha, beta=beta, out_dtype=out_dtype, saturate=saturate, **options)
+    d = ops.gemm_int8(
+        *tensors, alpha=alpha, beta=beta, out_dtype=out_dtype, saturate=saturate, **options
+    )
     return te.create_prim_func([*tensors, d]), inputs, stored(wanted, layouts[2])
 
 
@@ -64,12 +66,18 @@ CUTLASS = [
 
 @pytest.mark.parametrize("divides", [True, False])
 @pytest.mark.parametrize(("layouts", "out_dtype", "tile", "stages"), CUTLASS)
-def test_the_cutlass_configurations_are_exact(check_cuda, layouts, out_dtype, tile, stages, divides):
+def test_the_cutlass_configurations_are_exact(
+    check_cuda, layouts, out_dtype, tile, stages, divides
+):
     sizes = (tile, tile, tile * (stages + 1)) if divides else (tile + 9, 96, tile * stages + 32)
     factors = {"int8": [(2**-9, 0.5), (0.0013, -1.25)], "int32": [(1, 0), (9000, -3)]}[out_dtype]
-    func, inputs, wanted = int8_case(sizes, layouts, out_dtype, *factors[divides], saturate=tile == 64)
+    func, inputs, wanted = int8_case(
+        sizes, layouts, out_dtype, *factors[divides], saturate=tile == 64
+    )
     knobs = dict.fromkeys(("block_m", "block_n", "block_k"), tile)
-    kernels = check_cuda(func, "dense", inputs, wanted, warps_m=2, warps_n=2, stages=stages, **knobs)
+    kernels = check_cuda(
+        func, "dense", inputs, wanted, warps_m=2, warps_n=2, stages=stages, **knobs
+    )
     assert len(kernels.launches) == 1
     assert kernels.shared_bytes <= stages * 2 * tile * (tile + 16)
     assert (".satfinite" in kernels.source) == (tile == 64)
@@ -109,14 +117,20 @@ def test_the_emulator_sees_a_missing_barrier_or_wait():
     source = kernels.source
     for old, new in (("__syncthreads();", ""), ("wait_group_2()", "wait_group_3()")):
         kernels.source = source.replace(old, new)
-        assert not all(np.allclose(d, np.maximum(a @ b, 0) + c, atol=1e-3) for (d,) in kernels.emulate(inputs))
+        assert not all(
+            np.allclose(d, np.maximum(a @ b, 0) + c, atol=1e-3) for (d,) in kernels.emulate(inputs)
+        )
 
 
 @pytest.mark.parametrize(
     ("func", "knobs", "instruction"),
     [
         (gemm_relu_add(2048, 2048, 2048), {}, "fma.rn.f32"),
-        (int8_case((256, 256, 512), *CUTLASS[4][:2], 1, 0)[0], {"instruction": "dp4a"}, "dp4a.s32.s32"),
+        (
+            int8_case((256, 256, 512), *CUTLASS[4][:2], 1, 0)[0],
+            {"instruction": "dp4a"},
+            "dp4a.s32.s32",
+        ),
         (
             int8_case((256, 256, 512), *CUTLASS[1][:2], 0.5, 1.5, saturate=True)[0],
             dict.fromkeys(("block_m", "block_n", "block_k"), 128),
@@ -128,11 +142,15 @@ def test_the_emulator_sees_a_missing_barrier_or_wait():
 )
 def test_nvcc_gives_the_instruction_the_pipeline_and_barriers(func, knobs, instruction):
     ptx = Kernels(scheduled(func, "dense", SM80, **knobs), SM80).ptx()
-    assert all(part in ptx for part in (instruction, "cp.async.cg", "cp.async.wait_group", "bar.sync"))
+    assert all(
+        part in ptx for part in (instruction, "cp.async.cg", "cp.async.wait_group", "bar.sync")
+    )
     assert "tf32" not in ptx
 
 
-@pytest.mark.parametrize(("arch", "instruction"), [(60, "fma"), (61, "dp4a"), (72, "dp4a"), (86, "mma")])
+@pytest.mark.parametrize(
+    ("arch", "instruction"), [(60, "fma"), (61, "dp4a"), (72, "dp4a"), (86, "mma")]
+)
 def test_the_default_instruction_follows_the_chip(arch, instruction):
     func = int8_case((64, 64, 256), *CUTLASS[4][:2], 1, 0)[0]
     mod = scheduled(func, "dense", f"cuda -arch=sm_{arch}")

@@ -17,7 +17,12 @@ def dense_with_bias(x, w, bias):
 
 
 CASES = {
-    "float16 dense with bias": ("dense", "float16", [(1, 512), (1000, 512), (1, 1000)], dense_with_bias),
+    "float16 dense with bias": (
+        "dense",
+        "float16",
+        [(1, 512), (1000, 512), (1, 1000)],
+        dense_with_bias,
+    ),
     "matrix-vector": ("dense", "float32", [(1, 70), (70, 300)], topi.matmul),
     "attention": ("dense", "float32", [(3, 21, 12), (3, 21, 12)], topi.nn.batch_matmul),
     "conv NHWC": (
@@ -26,7 +31,12 @@ CASES = {
         [(2, 9, 7, 5), (3, 3, 5, 20)],
         lambda x, w: topi.nn.relu(topi.nn.conv(x, w, 2, 1, 1, 1, "NHWC", "HWIO")),
     ),
-    "conv NCHW": ("conv", "float32", [(1, 4, 8, 8), (8, 4, 3, 3)], lambda x, w: topi.nn.conv2d_nchw(x, w, 1, 1, 1)),
+    "conv NCHW": (
+        "conv",
+        "float32",
+        [(1, 4, 8, 8), (8, 4, 3, 3)],
+        lambda x, w: topi.nn.conv2d_nchw(x, w, 1, 1, 1),
+    ),
     "conv int8": (
         "conv",
         "int8",
@@ -46,7 +56,12 @@ CASES = {
         lambda x: topi.nn.pool2d(x, (7, 7), (1, 1), (1, 1), (0,) * 4, "avg", layout="NHWC"),
     ),
     "softmax": ("reduction", "float32", [(2, 3, 150)], topi.nn.softmax),
-    "layer norm": ("reduction", "float32", [(5, 70), (70,)], lambda x, g: topi.nn.layer_norm(x, g, g, [-1])),
+    "layer norm": (
+        "reduction",
+        "float32",
+        [(5, 70), (70,)],
+        lambda x, g: topi.nn.layer_norm(x, g, g, [-1]),
+    ),
     "sum": ("reduction", "float32", [(9, 50)], topi.sum),
     "argmax": ("reduction", "float32", [(9, 50)], lambda x: topi.argmax(x, 1)),
     "transpose": ("elementwise", "float32", [(9, 50)], lambda x: topi.transpose(topi.exp(x))),
@@ -59,11 +74,15 @@ def test_operator(check_cuda, name):
     tensors = [te.placeholder(shape, dtype) for shape in shapes]
     func = te.create_prim_func([*tensors, out := operator(*tensors)])
     inputs = random_inputs(func, len(shapes))
-    (wanted,) = run(tvm.compile(func, "llvm")["main"], inputs, [(shape_of(func.params[-1]), out.dtype)])
+    (wanted,) = run(
+        tvm.compile(func, "llvm")["main"], inputs, [(shape_of(func.params[-1]), out.dtype)]
+    )
     check_cuda(func, family, inputs, wanted)
 
 
-@pytest.mark.parametrize("model", [cnn(), transformer(), transformer("n")], ids=["cnn", "static", "symbolic"])
+@pytest.mark.parametrize(
+    "model", [cnn(), transformer(), transformer("n")], ids=["cnn", "static", "symbolic"]
+)
 def test_a_whole_model_builds_with_every_function_bound(model):
     target = schedlib.resolve_target("cuda -arch=sm_80")
     mod = schedlib.apply_schedule(from_onnx(model), target=target)
@@ -73,11 +92,15 @@ def test_a_whole_model_builds_with_every_function_bound(model):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not tvm.cuda().exist, reason="there is no GPU")
-@pytest.mark.parametrize(("model", "shape"), [(cnn(), (1, 3, 20, 18)), (transformer(), (2, 19, 48))])
+@pytest.mark.parametrize(
+    ("model", "shape"), [(cnn(), (1, 3, 20, 18)), (transformer(), (2, 19, 48))]
+)
 def test_a_whole_model_runs(model, shape):
     x = np.random.default_rng(0).standard_normal(shape, np.float32)
     vm = tvm.relax.VirtualMachine(schedlib.compile(from_onnx(model), "cuda"), tvm.cuda())
-    assert_close(vm["main"](tvm.runtime.tensor(x, tvm.cuda())).numpy(), reference(model, x)[0], 1e-3)
+    assert_close(
+        vm["main"](tvm.runtime.tensor(x, tvm.cuda())).numpy(), reference(model, x)[0], 1e-3
+    )
 
 
 def test_pfp_dense(check_cuda):

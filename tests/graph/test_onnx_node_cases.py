@@ -12,21 +12,53 @@ from tvm.relax.frontend.onnx import from_onnx
 
 import schedlib
 
-OPERATORS = """add argmax averagepool batch_normalization clip concat conv convtranspose erf exp gather
-gelu gemm globalaveragepool layernormalization logsoftmax matmul maxpool pad reducemax reducemean
-reducesum relu rmsnormalization sigmoid softmax tanh transpose""".split()
+OPERATORS = [
+    "add",
+    "argmax",
+    "averagepool",
+    "batch_normalization",
+    "clip",
+    "concat",
+    "conv",
+    "convtranspose",
+    "erf",
+    "exp",
+    "gather",
+    "gelu",
+    "gemm",
+    "globalaveragepool",
+    "layernormalization",
+    "logsoftmax",
+    "matmul",
+    "maxpool",
+    "pad",
+    "reducemax",
+    "reducemean",
+    "reducesum",
+    "relu",
+    "rmsnormalization",
+    "sigmoid",
+    "softmax",
+    "tanh",
+    "transpose",
+]
 
 
 def cases_of(operator):
     start = len(cases._NodeTestCases)
     importlib.import_module(f"{cases.__name__}.{operator}")
-    found = [case for case in cases._NodeTestCases[start:] if not re.search("expanded|bool", case.name)]
+    found = [
+        case for case in cases._NodeTestCases[start:] if not re.search("expanded|bool", case.name)
+    ]
     return found[:: max(len(found) // (5 * SCALE), 1)]
 
 
 def bound(case):
     """Inputs that say how to compute, such as axes and pads, must be constants for TVM."""
-    model, (inputs, outputs) = onnx.ModelProto.FromString(case.model.SerializeToString()), case.data_sets[0]
+    model, (inputs, outputs) = (
+        onnx.ModelProto.FromString(case.model.SerializeToString()),
+        case.data_sets[0],
+    )
     data = []
     for declared, values in zip(list(model.graph.input), map(np.asarray, inputs), strict=True):
         if declared.name in ("axes", "pads", "value"):

@@ -7,7 +7,18 @@ import pytest
 import tvm
 from pfp_reference import gaussian
 from scipy.special import entr, softmax
-from support import HOST, TARGETS, assert_close, check, pick, random_dense_knobs, run, run_model, scheduled, seeds
+from support import (
+    HOST,
+    TARGETS,
+    assert_close,
+    check,
+    pick,
+    random_dense_knobs,
+    run,
+    run_model,
+    scheduled,
+    seeds,
+)
 from tvm import relax, te
 
 import schedlib
@@ -27,18 +38,26 @@ class Case:
 
     def add(self, values, form=MeanVariance):
         mean, variance = values
-        arrays = {None: [mean], MeanVariance: [mean, variance], MeanSecondMoment: [mean, mean**2 + variance]}[form]
+        arrays = {
+            None: [mean],
+            MeanVariance: [mean, variance],
+            MeanSecondMoment: [mean, mean**2 + variance],
+        }[form]
         tensors = [te.placeholder(array.shape) for array in arrays]
         self.tensors += tensors
         self.inputs += arrays
         return form(*tensors) if form else tensors[0]
 
     def func(self, result):
-        return te.create_prim_func([*self.tensors, *(result if isinstance(result, tuple) else parts(result))])
+        return te.create_prim_func(
+            [*self.tensors, *(result if isinstance(result, tuple) else parts(result))]
+        )
 
     def run(self, result, family):
         outputs = [([int(n) for n in result.mean.shape], "float32")] * 2
-        return run(tvm.compile(scheduled(self.func(result), family), HOST)["main"], self.inputs, outputs)
+        return run(
+            tvm.compile(scheduled(self.func(result), family), HOST)["main"], self.inputs, outputs
+        )
 
 
 @pytest.mark.parametrize("seed", seeds(24))
@@ -48,8 +67,13 @@ def test_dense_in_every_form(seed):
     x_form = [None, MeanVariance, MeanSecondMoment][seed % 3]
     x, w, bias = gaussian(rng, batch, ins), gaussian(rng, outs, ins), gaussian(rng, outs)
     x[1] *= x_form is not None
-    activation, w_form = pick(rng, [None, "relu", "sigmoid"]), pick(rng, [MeanVariance, MeanSecondMoment])
-    result = ops.pfp_dense(case.add(x, x_form), case.add(w, w_form), case.add(bias), activation=activation)
+    activation, w_form = (
+        pick(rng, [None, "relu", "sigmoid"]),
+        pick(rng, [MeanVariance, MeanSecondMoment]),
+    )
+    result = ops.pfp_dense(
+        case.add(x, x_form), case.add(w, w_form), case.add(bias), activation=activation
+    )
     wanted = np.add(reference.dense(x, w), bias[:, None])
     wanted = getattr(reference, activation)(wanted) if activation else wanted
     target = pick(rng, TARGETS)
@@ -60,12 +84,16 @@ def test_dense_in_every_form(seed):
 def users_own(form, batch=10, ins=50, outs=100):
     """As a user would write it, with a reducer of their own and the packing in their own blocks."""
     case, x, w = Case(), gaussian(RNG, batch, ins), gaussian(RNG, outs, ins)
-    both = te.comm_reducer(lambda a, b: (a[0] + b[0], a[1] + b[1]), lambda s, t: (te.const(0, s), te.const(0, t)))
+    both = te.comm_reducer(
+        lambda a, b: (a[0] + b[0], a[1] + b[1]), lambda s, t: (te.const(0, s), te.const(0, t))
+    )
     k = te.reduce_axis((0, ins))
     if form == "first layer":
         x[1] = 0
         a, (b, c) = case.add(x, None), parts(case.add(w))
-        result = te.compute((batch, outs), lambda i, j: both((a[i, k] * b[j, k], a[i, k] * a[i, k] * c[j, k]), k))
+        result = te.compute(
+            (batch, outs), lambda i, j: both((a[i, k] * b[j, k], a[i, k] * a[i, k] * c[j, k]), k)
+        )
     else:
         (a, s), weights = parts(case.add(x, MeanSecondMoment)), parts(case.add(w, MeanSecondMoment))
 
@@ -104,11 +132,18 @@ def test_tuning_with_a_switch_pinned(tmp_path):
 def test_conv2d(x_form, outs, stride, padding):
     case, x, w = Case(), gaussian(RNG, 2, 3, 14, 14), gaussian(RNG, outs, 3, 5, 5)
     x[1] *= x_form is not None
-    result = ops.pfp_conv2d(case.add(x, x_form), case.add(w), stride=stride, padding=padding, activation="relu")
+    result = ops.pfp_conv2d(
+        case.add(x, x_form), case.add(w), stride=stride, padding=padding, activation="relu"
+    )
     padded = np.pad(x, [(0, 0)] * 3 + [(padding, padding)] * 2)
-    windows = np.lib.stride_tricks.sliding_window_view(padded, (5, 5), (3, 4))[:, :, :, ::stride, ::stride]
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (5, 5), (3, 4))[
+        :, :, :, ::stride, ::stride
+    ]
     rows = np.moveaxis(windows, 2, 4).reshape(2, -1, 75)
-    wanted = np.reshape(reference.relu(reference.dense(rows, w.reshape(2, outs, 75))), (2, 2, *windows.shape[3:5], outs))
+    wanted = np.reshape(
+        reference.relu(reference.dense(rows, w.reshape(2, outs, 75))),
+        (2, 2, *windows.shape[3:5], outs),
+    )
     check(scheduled(case.func(result), "conv"), case.inputs, *np.moveaxis(wanted, -1, 2))
 
 
@@ -118,13 +153,17 @@ def test_activations_are_finite_and_right_at_any_variance(name):
     case, x = Case(), np.float32(list(grid)).T.copy()
     mean, second = case.run(getattr(ops, f"pfp_{name}")(case.add(x)), "elementwise")
     for got, wanted, size in zip((mean, second), getattr(reference, name)(x), (1, 2), strict=True):
-        assert np.all(np.abs(got - wanted) <= 2e-6 * np.maximum(np.abs(x[0]) + np.sqrt(x[1]), 1) ** size)
+        assert np.all(
+            np.abs(got - wanted) <= 2e-6 * np.maximum(np.abs(x[0]) + np.sqrt(x[1]), 1) ** size
+        )
     assert np.all(second >= mean * mean)
 
 
 def test_small_variances_do_not_go_negative():
     case, x, w = Case(), gaussian(RNG, 20, 300, spread=1e-9), gaussian(RNG, 40, 300, spread=1e-9)
-    _, variance = case.run(ops.pfp_dense(case.add(x, MeanSecondMoment), case.add(w, MeanSecondMoment)), "dense")
+    _, variance = case.run(
+        ops.pfp_dense(case.add(x, MeanSecondMoment), case.add(w, MeanSecondMoment)), "dense"
+    )
     assert variance.min() >= 0
     case = Case()
     _, variance = case.run(ops.pfp_dense(case.add(x), case.add(w)), "dense")
@@ -136,9 +175,18 @@ def test_pools(size, spread):
     case, x = Case(), gaussian(RNG, 2, 3, 6, 42, spread=spread)
     taps = [x[..., i::size, j::size] for i in range(size) for j in range(size)]
     given = case.add(x)
-    check(scheduled(case.func(ops.pfp_max_pool2d(given, size)), "elementwise"), case.inputs, *reduce(reference.maximum, taps))
+    check(
+        scheduled(case.func(ops.pfp_max_pool2d(given, size)), "elementwise"),
+        case.inputs,
+        *reduce(reference.maximum, taps),
+    )
     mean, variance = np.mean(taps, 0)
-    check(scheduled(case.func(ops.pfp_avg_pool2d(given, size)), "elementwise"), case.inputs, mean, variance / size**2)
+    check(
+        scheduled(case.func(ops.pfp_avg_pool2d(given, size)), "elementwise"),
+        case.inputs,
+        mean,
+        variance / size**2,
+    )
 
 
 def test_a_layer_matches_monte_carlo():

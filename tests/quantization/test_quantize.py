@@ -1,10 +1,8 @@
 import threading
-import tracemalloc
 
 import numpy as np
 import pytest
-import tvm
-from onnx_models import Net, cnn, reference, transformer
+from onnx_models import cnn, reference, transformer
 from support import HOST, pick, random_array, run_model, seeds
 from tvm import relax
 from tvm.relax.frontend.onnx import from_onnx
@@ -21,7 +19,10 @@ op = relax.op
 
 def model(body, *shapes):
     builder = relax.BlockBuilder()
-    inputs = [relax.Var(name, relax.TensorType(shape, "float32")) for name, shape in zip("xw", shapes or [SHAPE])]
+    inputs = [
+        relax.Var(name, relax.TensorType(shape, "float32"))
+        for name, shape in zip("xw", shapes or [SHAPE])
+    ]
     with builder.function("main", inputs):
         with builder.dataflow():
             result = builder.emit_output(body(builder.emit, *inputs))
@@ -47,7 +48,9 @@ LAYERS = {
     "max pool": lambda r, y, x: op.nn.max_pool2d(y, 3, 2, 1),
     "average pool": lambda r, y, x: op.nn.avg_pool2d(y, 2, 2),
     "mean": lambda r, y, x: op.mean(y, [2, 3]),
-    "moves": lambda r, y, x: op.strided_slice(op.permute_dims(op.reshape(y, (12, 64))), [0], [3], [40]),
+    "moves": lambda r, y, x: op.strided_slice(
+        op.permute_dims(op.reshape(y, (12, 64))), [0], [3], [40]
+    ),
     "product": lambda r, y, x: y * conv(r, x),
     "other": lambda r, y, x: op.tanh(y),
 }
@@ -110,7 +113,9 @@ def test_tensors_between_kernels_are_bytes():
         return conv(RNG, emit(emit(conv(RNG, y)) + y))
 
     def stored_types(**options):
-        mod = schedlib.prepare(schedlib.quantize(model(body), config=QConfig(skip_conv_layers=[], **options)))
+        mod = schedlib.prepare(
+            schedlib.quantize(model(body), config=QConfig(skip_conv_layers=[], **options))
+        )
         return {str(mod[row.function].params[-1].ty.dtype) for row in schedlib.explain(mod)}
 
     assert "int32" not in stored_types()
@@ -168,7 +173,9 @@ def test_unbound_weights_zeros_and_long_sums():
     with pytest.raises(SchedlibError, match="weights 'w' are an input"):
         schedlib.quantize(model(lambda _, x, w: op.matmul(x, w), (4, 5), (5, 6)))
 
-    zeros = model(lambda emit, x: emit(op.matmul(x, constant(RNG, 5, 6, scale=0))) + relax.const(2.0), (4, 5))
+    zeros = model(
+        lambda emit, x: emit(op.matmul(x, constant(RNG, 5, 6, scale=0))) + relax.const(2.0), (4, 5)
+    )
     x = np.zeros((4, 5), "float32")
     np.testing.assert_allclose(run_model(schedlib.quantize(zeros, [{"x": x}]), x), 2, rtol=1e-3)
 

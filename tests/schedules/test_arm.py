@@ -8,7 +8,16 @@ import numpy as np
 import pfp_reference
 import pytest
 import tvm
-from support import assert_close, int8_conv, int8_matmul, matmul, module, poison, random_inputs, shape_of
+from support import (
+    assert_close,
+    int8_conv,
+    int8_matmul,
+    matmul,
+    module,
+    poison,
+    random_inputs,
+    shape_of,
+)
 from tvm import te, topi
 
 import schedlib
@@ -60,7 +69,9 @@ def pfp_dense(batch, ins, outs):
     rng = np.random.default_rng(0)
     x, w = pfp_reference.gaussian(rng, batch, ins), pfp_reference.gaussian(rng, outs, ins)
     tensors = [te.placeholder(part.shape) for part in (*x, *w)]
-    out = ops.pfp_dense(ops.MeanVariance(*tensors[:2]), ops.MeanVariance(*tensors[2:]), activation="relu")
+    out = ops.pfp_dense(
+        ops.MeanVariance(*tensors[:2]), ops.MeanVariance(*tensors[2:]), activation="relu"
+    )
     func = te.create_prim_func([*tensors, out.mean, out.second_moment])
     return func, [*x, *w], pfp_reference.relu(pfp_reference.dense(x, w))
 
@@ -97,19 +108,29 @@ def test_kernels_are_right_under_qemu(board, tmp_path):
         "s8conv": with_reference(*int8_conv(18, 22)),
     }
     target = schedlib.resolve_target(board)
-    mod = schedlib.apply_schedule(module(**{name: case[0] for name, case in cases.items()}), target=board)
+    mod = schedlib.apply_schedule(
+        module(**{name: case[0] for name, case in cases.items()}), target=board
+    )
     tvm.compile(mod, target).mod.write_to_file(str(tmp_path / "kernels.o"))
     calls = []
     for name, (func, inputs, _) in cases.items():
         tensors = []
         for index, param in enumerate(func.params):
             shape, dtype = shape_of(param), tvm.DataType(str(param.ty.dtype))
-            (inputs[index] if index < len(inputs) else poison(shape, dtype)).tofile(tmp_path / f"{name}{index}")
-            tensors.append(f"{{0, {{1}}, {len(shape)}, {int(dtype.type_code)}, {dtype.bits}, 1, (int64_t[]){{{str(shape)[1:-1]}}}}}")
+            (inputs[index] if index < len(inputs) else poison(shape, dtype)).tofile(
+                tmp_path / f"{name}{index}"
+            )
+            tensors.append(
+                f"{{0, {{1}}, {len(shape)}, {int(dtype.type_code)}, {dtype.bits}, 1, (int64_t[]){{{str(shape)[1:-1]}}}}}"
+            )
         files = ", ".join(f'"{name}{index}"' for index in range(len(tensors)))
-        calls.append(f"extern int __tvm_ffi_{name}(); call(__tvm_ffi_{name}, {len(tensors)}, (Tensor[]){{{', '.join(tensors)}}}, (char*[]){{{files}}});")
+        calls.append(
+            f"extern int __tvm_ffi_{name}(); call(__tvm_ffi_{name}, {len(tensors)}, (Tensor[]){{{', '.join(tensors)}}}, (char*[]){{{files}}});"
+        )
     (tmp_path / "main.c").write_text(f"{HARNESS}int main() {{ {' '.join(calls)} }}")
-    subprocess.run([compiler, "-w", "-static", "main.c", "kernels.o", "-lm"], cwd=tmp_path, check=True)
+    subprocess.run(
+        [compiler, "-w", "-static", "main.c", "kernels.o", "-lm"], cwd=tmp_path, check=True
+    )
     subprocess.run([emulator, "-cpu", cpu, "a.out"], cwd=tmp_path, check=True)
     for name, (func, inputs, outputs) in cases.items():
         for index, wanted in enumerate(outputs, len(inputs)):
@@ -121,7 +142,9 @@ def inner_loops(assembly):
     """The instructions of each loop that has no other label in it."""
     for block in re.split(r"^(?=\.LBB)", assembly, flags=re.MULTILINE):
         label = block.partition(":")[0]
-        if back := re.search(rf"^\s+(b\.?\w\w|cbnz\s+\w+,)\s+{re.escape(label)}$", block, re.MULTILINE):
+        if back := re.search(
+            rf"^\s+(b\.?\w\w|cbnz\s+\w+,)\s+{re.escape(label)}$", block, re.MULTILINE
+        ):
             yield block[: back.start()]
 
 
@@ -138,8 +161,14 @@ def test_inner_loops_are_vector_multiply_adds_with_no_spills(board, name):
     floats = r"vm(la|ul)\.f32\s+q|vfma\.f32\s+q" if board == "pi3" else r"fmla\s+v\d+\.4s"
     integers = {"pi3": r"vmla\.i32\s+q", "pi4": "smlal", "pi5": "sdot"}[board]
     target = schedlib.resolve_target(board)
-    assembly = tvm.compile(schedlib.apply_schedule(func, target=target), target).mod.inspect_source("s")
+    assembly = tvm.compile(schedlib.apply_schedule(func, target=target), target).mod.inspect_source(
+        "s"
+    )
     pattern = integers if name == "int8" else floats
-    kernels = [loop for loop in inner_loops(assembly) if len(re.findall(pattern, loop)) >= 4 and "div" not in loop]
+    kernels = [
+        loop
+        for loop in inner_loops(assembly)
+        if len(re.findall(pattern, loop)) >= 4 and "div" not in loop
+    ]
     assert kernels
     assert not any(re.search(r"(str|stp|vst\w+\S*)\s+[{qd].*\[sp", loop) for loop in kernels)

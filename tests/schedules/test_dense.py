@@ -181,3 +181,10 @@ def test_tiny_products_stay_on_one_thread():
     target = "llvm -num-cores 8"
     assert "parallel(" not in scheduled(matmul(8, 8, 8), "dense", target).script()
     assert "parallel(" in scheduled(matmul(256, 256, 256), "dense", target).script()
+
+
+@pytest.mark.parametrize("variant", ["outer", "transposed"])
+def test_a_packed_operand_that_another_stage_also_reads(variant):
+    a, b = te.placeholder((20, 50)), te.placeholder((50, 40))
+    tensors = [a, b, tvm.topi.exp(a), tvm.topi.matmul(a, b), tvm.topi.exp(b)]
+    check_against_unscheduled(tensors, "dense", variant=variant, packed=True)

@@ -3,7 +3,20 @@ import re
 import numpy as np
 import pytest
 import tvm
-from support import FEATURES, HOST, IS_X86, TARGETS, check, int8_conv, int8_matmul, pick, random_dense_knobs, random_inputs, run_model, scheduled, seeds
+from support import (
+    FEATURES,
+    HOST,
+    TARGETS,
+    check,
+    int8_conv,
+    int8_matmul,
+    pick,
+    random_dense_knobs,
+    random_inputs,
+    run_model,
+    scheduled,
+    seeds,
+)
 from tvm import relax
 
 import schedlib
@@ -42,7 +55,10 @@ def test_exact_on_random_and_extreme_values(seed):
 )
 def test_explain_names_the_instruction_that_is_in_the_code(cpu, dtype, instruction, register):
     target = schedlib.resolve_target(f"llvm -mtriple=x86_64-linux-gnu -mcpu={cpu}")
-    for (func, _), family in ((int8_matmul(99, 100, 101, dtype), "dense"), (int8_conv(32, 64, dtype), "conv")):
+    for (func, _), family in (
+        (int8_matmul(99, 100, 101, dtype), "dense"),
+        (int8_conv(32, 64, dtype), "conv"),
+    ):
         mod = scheduled(func, family, target)
         assert schedlib.explain(mod)[0].knobs["instruction"] == instruction
         assembly = tvm.compile(mod, target).mod.inspect_source("s")
@@ -66,4 +82,6 @@ def test_a_relax_matmul_with_constant_weights():
     with builder.function("main", [data]):
         builder.emit_func_output(relax.op.matmul(data, relax.const(w), out_dtype="int32"))
     np.testing.assert_array_equal(run_model(schedlib.compile(builder.get()), x), reference(x, w))
-    assert schedlib.explain(schedlib.apply_schedule(builder.get()))[0].knobs["instruction"] != "plain"
+    assert (
+        schedlib.explain(schedlib.apply_schedule(builder.get()))[0].knobs["instruction"] != "plain"
+    )

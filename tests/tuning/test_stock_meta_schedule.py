@@ -12,7 +12,9 @@ def test_tune_tir_with_our_space_and_load_what_it_wrote(tmp_path):
     builder = ms.builder.LocalBuilder(max_workers=1, timeout_sec=300)
     strategy = ms.search_strategy.EvolutionarySearch(population_size=16, init_min_unmeasured=4)
     space = schedlib.space("dense", HOST, packed=True)
-    database = ms.tune_tir(func, HOST, str(tmp_path), 3, space=space, builder=builder, strategy=strategy)
+    database = ms.tune_tir(
+        func, HOST, str(tmp_path), 3, space=space, builder=builder, strategy=strategy
+    )
 
     found = database.get_all_tuning_records()
     assert len({str(record.trace) for record in found}) == 3

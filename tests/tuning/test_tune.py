@@ -4,13 +4,12 @@ import sys
 import time
 from collections import Counter
 
-import numpy as np
 import psutil
 import pytest
 import tvm
 from faults import doubler, faulty
 from support import HOST, check, check_matmul, matmul, module, random_inputs
-from tvm import te, topi
+from tvm import te
 from tvm.s_tir import meta_schedule as ms
 from tvm.script import tirx as T
 
@@ -199,7 +198,9 @@ import schedlib, support
 schedlib.tune(support.matmul(50, 60, 70), work_dir=sys.argv[1], time_budget=600)
 """
     environment = {**os.environ, "TMPDIR": str(scratch)}
-    tuner = psutil.Popen([sys.executable, "-c", code, work_dir], env=environment, stderr=subprocess.DEVNULL)
+    tuner = psutil.Popen(
+        [sys.executable, "-c", code, work_dir], env=environment, stderr=subprocess.DEVNULL
+    )
     while not (work_dir / RECORDS).exists() or (work_dir / RECORDS).read_bytes().count(b"\n") < 2:
         assert tuner.poll() is None
         time.sleep(0.05)

@@ -41,7 +41,11 @@ def schedule(program: Program, knobs: Knobs) -> None:
         return
     heaviest = program.heaviest
     if not heaviest.is_reduction:  # It may run in the loops of an earlier stage.
-        leaders = (s for s in program.stages if heaviest in (m.stage for m in epilogue_of(program.stages, s)))
+        leaders = (
+            s
+            for s in program.stages
+            if heaviest in (m.stage for m in epilogue_of(program.stages, s))
+        )
         heaviest = next(leaders, heaviest)
     for stage in sorted(program.stages, key=lambda stage: not stage.is_reduction):
         if stage in program.pending:

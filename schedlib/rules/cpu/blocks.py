@@ -51,7 +51,7 @@ class Blocking:
             return Blocks(1, 1, None, share_panels=True)
         row_steps = _even_part(self._row_steps, ceil_div(block_m, self._row_step))
         panels = _even_part(self._panels, ceil_div(block_n, self.tile_n))
-        # With many blocks of rows, each packing the same panels again would cost more than it saves.
+        # With many blocks of rows, each packing the same panels again would be too costly.
         share = ceil_div(self._row_steps, row_steps) > 4
         return Blocks(row_steps, panels, block_k if block_k < depth else None, share)
 
@@ -98,8 +98,10 @@ class Blocking:
         budget = kernel.cpu.l2_bytes * _PANEL_SHARE / (2 if self.prefetch else 1)
         strips = volume(view.outer_rows) * ceil_div(view.rows, self.tile_m)
         strips_in_step = strips / self._row_steps
-        tile = kernel.cycles(self.tile_m, self.tile_n) * volume(view.outer_rows)
-        tile /= self._row_steps * self._panels
+        per_step = volume(view.outer_rows) / self._row_steps
+        tile = kernel.cycles(self.tile_m, self.tile_n, columns=self.tile_n) * per_step
+        edge = view.columns - (self._panels - 1) * self.tile_n
+        edge_saving = tile - kernel.cycles(self.tile_m, self.tile_n, columns=edge) * per_step
         strip_bytes = view.depth * self.tile_m * sum(s.element_bytes for s in view.strips)
         if len(view.stage.reduced) > 1:  # Windows overlap.
             strip_bytes = strip_bytes * view.blocked_depth.size // view.depth  # type: ignore[union-attr]
@@ -128,6 +130,7 @@ class Blocking:
                 return (down - 1) * task_cycles(steps, width) + task_cycles(last, width)
 
             matrix = (across - 1) * column(panels) + column(self._panels - (across - 1) * panels)
+            matrix -= self._row_steps * edge_saving
             matrices, rest = divmod(ceil_div(down * across * batch, self.threads), down * across)
             busy = (
                 matrices * matrix + rest // down * column(panels) + rest % down * task_cycles(*task)

@@ -143,7 +143,9 @@ class Kernel:
         if self.instruction:
             return self.instruction.cost
         # Integers have no FMA, and their multiply is slow.
-        return multiplications(self.view.stage) * (3 if "int" in self.view.stage.writes[0].dtype else 1)
+        return multiplications(self.view.stage) * (
+            3 if "int" in self.view.stage.writes[0].dtype else 1
+        )
 
     @cached_property
     def _steps(self) -> float:

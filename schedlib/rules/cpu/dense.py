@@ -5,9 +5,9 @@ from itertools import product
 from schedlib.analysis.matrix_view import MatrixView
 from schedlib.analysis.reductions import can_spread_over_lanes, is_contraction, split_updates
 from schedlib.analysis.stages import Access, Stage, volume
+from schedlib.intrinsics.dot_products import PLAIN
 from schedlib.rules.cpu.blocks import Blocking
 from schedlib.rules.cpu.costs import WAKE_CYCLES, Kernel, ceil_div
-from schedlib.intrinsics.dot_products import PLAIN
 from schedlib.rules.cpu.integers import with_dot_products
 from schedlib.rules.cpu.style import RARELY, choose_style
 from schedlib.schedules.cpu.dense import Tiling, schedule_dense
@@ -36,8 +36,12 @@ def apply_dense(program: Program, stage: Stage, cpu: Cpu, knobs: Knobs) -> None:
     kernels = _variants(stage, cpu)
     if faster := with_dot_products(kernels):
         options = {**faster, PLAIN: kernels}
-        totals = {n: min(cycles(k, *_best_tile(k)) for k in ks.values()) for n, ks in options.items()}
-        name = knobs.choice("instruction", options, min(totals, key=totals.__getitem__), interest=0.1)
+        totals = {
+            n: min(cycles(k, *_best_tile(k)) for k in ks.values()) for n, ks in options.items()
+        }
+        name = knobs.choice(
+            "instruction", options, min(totals, key=totals.__getitem__), interest=0.1
+        )
         kernels = options[name]
     best_tiles = {name: _best_tile(kernel) for name, kernel in kernels.items()}
     costs = {name: cycles(kernels[name], *tile) for name, tile in best_tiles.items()}
@@ -151,7 +155,12 @@ def _default_tile_k(kernel: Kernel, tile_m: int, tile_n: int) -> int:
         return 4 if work <= 2 and innermost.size >= 16 * kernel.lanes else 1
     if kernel.group > 1:
         return 1
-    if innermost.is_static and innermost.size <= 7 and len(stage.reduced) > 1:
+    if (
+        innermost.is_static
+        and innermost.size <= 7
+        and len(stage.reduced) > 1
+        and len(stage.writes) == 1
+    ):
         return innermost.size  # a convolution's window
     return 2 if work <= 16 and innermost.is_static and innermost.size % 2 == 0 else 1
 

@@ -13,7 +13,9 @@ from schedlib.target.gpu import WARP, Gpu, gpu_of
 
 _GEMM: dict[str, Domain] = {
     "instruction": INSTRUCTIONS,
-    **{f"{kind}_{side}": int for kind in ("block", "threads", "vthreads", "warps") for side in "mn"},
+    **{
+        f"{kind}_{side}": int for kind in ("block", "threads", "vthreads", "warps") for side in "mn"
+    },
     **dict.fromkeys(("block_k", "stages", "unroll", "block_order", "threads"), int),
     "pad": bool,
 }

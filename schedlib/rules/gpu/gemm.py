@@ -27,7 +27,10 @@ def apply_gemm(program: Program, gemm: Gemm, gpu: Gpu, knobs: Knobs) -> None:
     element = max(operand.element_bytes for operand in gemm.stage.reads)
 
     block_m, block_n = _default_block(gemm, gpu)
-    block_m, block_n = knobs.size("block_m", _SIDES, block_m), knobs.size("block_n", _SIDES, block_n)
+    block_m, block_n = (
+        knobs.size("block_m", _SIDES, block_m),
+        knobs.size("block_n", _SIDES, block_n),
+    )
     block_k = max(64 // element // len(gemm.left), instruction.depth)
     block_k = knobs.size("block_k", (8, 16, 32, 64, 128), block_k)
     sides = {"m": block_m, "n": block_n}
@@ -85,7 +88,7 @@ def _instructions(gemm: Gemm, gpu: Gpu) -> dict[str, Instruction]:
 
 
 def _default_block(gemm: Gemm, gpu: Gpu) -> tuple[int, int]:
-    """The tile with which the last wave of blocks ends first. Small tiles fetch more for each FMA."""
+    """The tile with which the last wave of blocks ends first. Small tiles fetch more."""
     m, n, _ = gemm.sizes
     widest = 128 if sum(write.element_bytes for write in gemm.stage.writes) <= 4 else 64
 
@@ -93,7 +96,8 @@ def _default_block(gemm: Gemm, gpu: Gpu) -> tuple[int, int]:
         blocks = volume(gemm.batch) * -(-m // tile[0]) * -(-n // tile[1])
         return -(-blocks // gpu.multiprocessors) * (tile[0] * tile[1] + 64 * sum(tile))
 
-    return min(product([side for side in _SIDES if side <= widest], repeat=2), key=cost)
+    sides = [side for side in _SIDES if side <= widest]
+    return min(product(sides, sides), key=cost)
 
 
 def _shared_bytes(gemm: Gemm, tiling: Tiling) -> int:
@@ -111,7 +115,9 @@ def _shared_bytes(gemm: Gemm, tiling: Tiling) -> int:
 
 def _broken_limit(gemm: Gemm, tiling: Tiling, gpu: Gpu) -> str | None:
     instruction, (m, n, k) = tiling.instruction, tiling.block
-    for name, side, workers, virtual in zip("mn", (m, n), tiling.workers, tiling.virtual, strict=True):
+    for name, side, workers, virtual in zip(
+        "mn", (m, n), tiling.workers, tiling.virtual, strict=True
+    ):
         if side % (multiple := workers * virtual * instruction.side):
             return f"block_{name} must be a multiple of {multiple}, not {side}"
     if k % instruction.depth:
@@ -125,7 +131,9 @@ def _broken_limit(gemm: Gemm, tiling: Tiling, gpu: Gpu) -> str | None:
     lanes = threads // (tiling.workers[0] * tiling.workers[1])
     operands = sum(
         side // workers * instruction.depth * operand.element_bytes // lanes
-        for side, workers, group in zip((m, n), tiling.workers, (gemm.left, gemm.right), strict=True)
+        for side, workers, group in zip(
+            (m, n), tiling.workers, (gemm.left, gemm.right), strict=True
+        )
         for operand in group
     )
     registers = (sums + operands) // 4 + _SPARE_REGISTERS

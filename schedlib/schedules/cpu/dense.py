@@ -17,6 +17,7 @@ The "dot" variant runs its vectors along `k` instead. Each element of the tile i
 product, and operands that are stored along `k` need no packing.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -35,6 +36,7 @@ from schedlib.schedules.cpu.steps import (
     split,
     unroll,
     vectorize,
+    vectorize_copy,
     vectorize_map,
 )
 from schedlib.schedules.epilogue import attach, claim_epilogue, store_innermost
@@ -86,8 +88,11 @@ def schedule_dense(program: Program, view: MatrixView, tiling: Tiling) -> None:
     turned = view.column if view.is_turned and not tiling.dot else None
     if turned:
         store_innermost(program, stage, turned)
+    group = [stage, *(member.stage for member in epilogue)]
     for member in epilogue:
-        _write_back(program, member, style, turned, from_registers=not nest.pc)
+        # Only what leaves the tile is transposed back.
+        stays = all(program.is_private(buffer, group) for buffer in member.stage.outputs)
+        _write_back(program, member, style, turned, stays, from_registers=not nest.pc)
 
     unroll(sch, style, *nest.unrolled)
     if nest.lanes:
@@ -107,7 +112,7 @@ def schedule_dense(program: Program, view: MatrixView, tiling: Tiling) -> None:
 def _add_packs(program: Program, view: MatrixView, tiling: Tiling) -> tuple[list[Pack], list[Pack]]:
     """(strips, panels)"""
     stage = view.stage
-    pack = partial(add_pack, program, stage)
+    pack: Callable[..., Pack] = partial(add_pack, program, stage)
     if tiling.dot:
         return [], [pack(operand, stage.reduced[-1], None) for operand in tiling.packed_panels]
     if dot := tiling.instruction:
@@ -165,10 +170,21 @@ def _tile(program: Program, view: MatrixView, tiling: Tiling) -> Nest:
 
 
 def _write_back(
-    program: Program, member: Member, style: Style, turned: Axis | None, from_registers: bool
+    program: Program,
+    member: Member,
+    style: Style,
+    turned: Axis | None,
+    stays: bool,
+    from_registers: bool,
 ) -> None:
     stage, across = member.stage, member.axes[turned] if turned else None
-    loops = vectorize_map(program.sch, style, stage, program.moved_loops(stage), across)
+    own = program.moved_loops(stage)
+    if across and stays:
+        store_innermost(program, stage, across)
+        others = [own[axis] for axis in stage.spatial if axis is not across]
+        loops = vectorize_copy(program.sch, style, others, own[across], None)
+    else:
+        loops = vectorize_map(program.sch, style, stage, own, across)
     # Unrolled, the tile never touches memory. For `exp` and its kind that is not worth the code.
     if from_registers and not stage.is_costly:
         unroll(program.sch, style, *loops)

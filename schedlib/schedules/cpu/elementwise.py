@@ -1,5 +1,10 @@
 """One pass over memory: threads outside, vectors inside."""
 
+from tvm.s_tir import Schedule
+from tvm.s_tir.schedule import LoopRV
+
+from schedlib.analysis.dataflow import epilogue_of
+from schedlib.analysis.ir import static
 from schedlib.analysis.matrix_view import innermost_axis
 from schedlib.analysis.stages import Axis, Stage, volume
 from schedlib.schedules.cpu.steps import (
@@ -14,17 +19,24 @@ from schedlib.schedules.cpu.steps import (
     vectorize_copy,
     vectorize_map,
 )
-from schedlib.analysis.dataflow import epilogue_of
 from schedlib.schedules.epilogue import attach, claim_epilogue
 from schedlib.schedules.program import Program
+
+_BATCH_VECTORS = 8
 
 
 def schedule_elementwise(program: Program, stage: Stage, style: Style, vectors: int = 1) -> None:
     """`vectors` is how many vectors each step of the innermost loop computes."""
     sch = program.sch
     # Stages too costly to inline into each of their readers follow this one, a vector at a time.
-    has_followers = stage.spatial and any(m.stage in program.pending for m in epilogue_of(program.stages, stage))
-    followers = claim_epilogue(program, stage, "local") if has_followers and not stage.conditioned_axes else []
+    has_followers = stage.spatial and any(
+        m.stage in program.pending for m in epilogue_of(program.stages, stage)
+    )
+    followers = (
+        claim_epilogue(program, stage, "local")
+        if has_followers and not stage.conditioned_axes
+        else []
+    )
     loops = program.loops(stage)
     program.take(stage)
     run = [] if followers else _contiguous_run(stage)
@@ -36,6 +48,8 @@ def schedule_elementwise(program: Program, stage: Stage, style: Style, vectors: 
         outer = vectorize_map(sch, style, stage, loops)
     if not outer:
         return
+    if followers:
+        outer = _around_a_batch(sch, outer)
     attach(program, followers, outer[-1])
     for follower in followers:
         vectorize_map(sch, style, follower.stage, program.moved_loops(follower.stage))
@@ -43,6 +57,20 @@ def schedule_elementwise(program: Program, stage: Stage, style: Style, vectors: 
         outer[-1], step = split(sch, outer[-1], vectors)
         unroll(sch, style, step)
     spread_tiles(sch, style, outer)
+
+
+def _around_a_batch(sch: Schedule, loops: list[LoopRV]) -> list[LoopRV]:
+    """The loops outside a few vectors. One alone would wait on each stage's latency in turn."""
+    vectors = 1
+    for depth in reversed(range(len(loops))):
+        extent = static(sch.get(loops[depth]).extent)
+        if extent is None:
+            return loops[: depth + 1]
+        if depth == 0 or vectors * extent > 2 * _BATCH_VECTORS:
+            steps = min(max(_BATCH_VECTORS // vectors, 1), extent)
+            return [*loops[:depth], split(sch, loops[depth], steps)[0]]
+        vectors *= extent
+    return loops
 
 
 def schedule_plainly(program: Program, stage: Stage, style: Style) -> None:

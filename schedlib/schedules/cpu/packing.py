@@ -33,11 +33,16 @@ class Pack:
 
 
 def add_pack(
-    program: Program, stage: Stage, operand: Access, axis: Axis, width: int | None, dtype: str | None = None
+    program: Program,
+    stage: Stage,
+    operand: Access,
+    axis: Axis,
+    width: int | None,
+    dtype: str | None = None,
 ) -> Pack:
     """Make `stage` read a copy of an operand. An elementwise producer is computed in the copy."""
     sch, reader = program.sch, program.blocks[stage]
-    block = sch.cache_read(reader, program.read_index(reader, operand.buffer), "global")
+    block = sch.cache_read(reader, program.read_index(reader, operand.buffer), "global", [reader])
     producer = program.producers.get(operand.buffer)
     if producer in program.pending and _can_absorb(program, stage, producer):
         sch.compute_inline(program.take(producer))
@@ -60,7 +65,9 @@ def place_pack(program: Program, pack: Pack, style: Style, inside: LoopRV | None
     shape = pack.operand.buffer.ty.shape
     along = pack.operand.dimensions(pack.axis)[0]
     contiguous = max(d for d, extent in enumerate(shape) if static(extent) != 1)
-    grouped, group = (pack.operand.dimensions(pack.group[0])[0], pack.group[1]) if pack.group else (None, 1)
+    grouped, group = (
+        (pack.operand.dimensions(pack.group[0])[0], pack.group[1]) if pack.group else (None, 1)
+    )
     if inside is not None:
         sch.compute_at(pack.block, inside, preserve_unit_loops=True)
 

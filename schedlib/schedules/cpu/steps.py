@@ -122,7 +122,7 @@ def vectorize_map(
 
 
 def _read_across(stage: Stage, along: Axis, loops: dict[Axis, LoopRV]) -> Axis | None:
-    """The axis along which an input is contiguous, if it is strided `along` the output's vectors."""
+    """The axis along which an input is contiguous, if it is strided `along` the vectors."""
     for read in stage.reads:
         if read.stride(along) not in (0, 1, None):
             for axis in stage.spatial:

@@ -1,13 +1,13 @@
 """One tiling skeleton for every GPU matrix product. The instruction is an argument.
 
-    for each block_m × block_n tile, a thread block:
-        for k0:                             # pipelined `stages` deep
-            all threads fetch A and B's next block_k into shared memory
-            for each worker's tile, a thread or a warp:
-                for k1:
-                    load A and B from shared memory into registers
-                    accumulate, by the instruction
-        write back through the epilogue
+for each block_m × block_n tile, a thread block:
+    for k0:                             # pipelined `stages` deep
+        all threads fetch A and B's next block_k into shared memory
+        for each worker's tile, a thread or a warp:
+            for k1:
+                load A and B from shared memory into registers
+                accumulate, by the instruction
+    write back through the epilogue
 """
 
 import math
@@ -16,7 +16,6 @@ from dataclasses import dataclass
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
-from schedlib import marks
 from schedlib.analysis.gemm import Gemm
 from schedlib.analysis.ir import static
 from schedlib.intrinsics import cuda, require
@@ -61,7 +60,9 @@ def schedule_gemm(program: Program, gemm: Gemm, tiling: Tiling) -> None:
 
     def depth_last(operand) -> bool:  # type: ignore[no-untyped-def]
         # Integer instructions take four bytes along k, whichever way they are stored.
-        return gemm.is_depth_contiguous(operand) or bool(instruction.intrinsic and "int" in operand.dtype)
+        return gemm.is_depth_contiguous(operand) or bool(
+            instruction.intrinsic and "int" in operand.dtype
+        )
 
     form = normalize(program, gemm, tiling.block, depth_last)
     block = form.block
@@ -73,7 +74,11 @@ def schedule_gemm(program: Program, gemm: Gemm, tiling: Tiling) -> None:
     rows = static(sch.get(m0).extent) or 1
     group = max(g for g in range(1, tiling.group + 1) if rows % g == 0)
     m0, m_group = sch.split(m0, [None, group])
-    inner = [m_step, n_step, m_in, n_in, k_in] if instruction.intrinsic else [k_in, m_step, n_step, m_in, n_in]
+    inner = (
+        [m_step, n_step, m_in, n_in, k_in]
+        if instruction.intrinsic
+        else [k_in, m_step, n_step, m_in, n_in]
+    )
     sch.reorder(b, m0, n0, m_group, m_virtual, n_virtual, m_worker, n_worker, k0, k1, *inner)
 
     grid = sch.fuse(b, m0, n0, m_group)
@@ -202,7 +207,9 @@ def _cooperate(sch: Schedule, loops: list[LoopRV], tiling: Tiling) -> None:
 
 def _vectorize_rows(sch: Schedule, rows: LoopRV, row: LoopRV, most: int) -> None:
     length = int(sch.get(row).extent)
-    row, vector = sch.split(row, [None, max(w for w in (1, 2, 4, most) if w <= most and length % w == 0)])
+    row, vector = sch.split(
+        row, [None, max(w for w in (1, 2, 4, most) if w <= most and length % w == 0)]
+    )
     sch.unroll(rows)
     sch.unroll(row)
     sch.vectorize(vector)

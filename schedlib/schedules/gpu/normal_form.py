@@ -4,8 +4,8 @@ The copies that this makes are inlined again into the fetches and the write-back
 only index arithmetic. That is what makes a convolution an implicit GEMM.
 """
 
-from collections.abc import Callable
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,10 +56,14 @@ def normalize(
     outputs = []
     for index in range(len(stage.block.writes)):
         outputs.append([sch.reindex(block, ("write", index))])
-        _fuse_dimensions(program, block, ("write", index), stage, [gemm.batch, gemm.rows, gemm.columns])
+        _fuse_dimensions(
+            program, block, ("write", index), stage, [gemm.batch, gemm.rows, gemm.columns]
+        )
     by_position = {axis.position: axis for axis in stage.axes}
     variables = [by_position.get(i) for i in range(len(stage.block.iter_vars))]
-    sch.transform_block_layout(block, _fusing(variables, [gemm.batch, gemm.rows, gemm.columns, depth]))
+    sch.transform_block_layout(
+        block, _fusing(variables, [gemm.batch, gemm.rows, gemm.columns, depth])
+    )
 
     before = sch.get(block)
     sch.pad_einsum(block, [1, *tile])
@@ -71,7 +75,15 @@ def normalize(
         plain = all(len(group) <= 1 for group in groups[index]) and operand.is_plain
         direct = plain and not padded and len(chains[index]) == 1
         padding = [_writer(program, block, after.reads[index].source)] if padded else []
-        inputs.append(Input(operand, depth_last(operand), [*padding, *chains[index]], _run(operand, innermost), direct))
+        inputs.append(
+            Input(
+                operand,
+                depth_last(operand),
+                [*padding, *chains[index]],
+                _run(operand, innermost),
+                direct,
+            )
+        )
     for index, chain in enumerate(outputs):
         if not after.writes[index].source.same_as(before.writes[index].source):
             chain.insert(0, sch.get_producers(chain[0])[0])
@@ -81,7 +93,11 @@ def normalize(
 
 
 def _fuse_dimensions(
-    program: Program, block: SBlockRV, buffer: tuple[str, int], stage: Stage, groups: list[list[Axis]]
+    program: Program,
+    block: SBlockRV,
+    buffer: tuple[str, int],
+    stage: Stage,
+    groups: list[list[Axis]],
 ) -> None:
     now = program.sch.get(block)
     region = (now.reads if buffer[0] == "read" else now.writes)[buffer[1]].region

@@ -12,7 +12,9 @@ from schedlib.schedules.program import Program
 def schedule_by_element(program: Program, stage: Stage, threads: int, fuse_epilogue: bool) -> None:
     """Right for any stage. A reduction runs in its thread, in its own order."""
     sch = program.sch
-    epilogue = claim_epilogue(program, stage, "local") if fuse_epilogue and stage.is_reduction else []
+    epilogue = (
+        claim_epilogue(program, stage, "local") if fuse_epilogue and stage.is_reduction else []
+    )
     outputs = [loop for axis, loop in program.loops(stage).items() if not axis.is_reduction]
     block = program.take(stage)
     if not outputs:
@@ -40,7 +42,9 @@ def schedule_by_row(program: Program, members: list[Member], threads: int) -> No
     sch.bind(sch.fuse(*rows), "blockIdx.x")
     for member, own in zip(members, own_loops, strict=True):
         block = program.take(member.stage)
-        shared = [loop for axis, loop in own.items() if axis.is_reduction == member.stage.is_reduction]
+        shared = [
+            loop for axis, loop in own.items() if axis.is_reduction == member.stage.is_reduction
+        ]
         _share(sch, shared or [sch.add_unit_loop(block)], threads)
 
 

@@ -1,0 +1,60 @@
+"""Reading every second element as one long vector and a shuffle, instead of lane by lane."""
+
+from tvm import ir, tirx
+
+from schedlib.analysis.affine import Affine
+from schedlib.analysis.ir import (
+    constant_like,
+    dtype_of,
+    find,
+    op_name,
+    rewrite,
+    sequence,
+    static,
+    substitute,
+    variables,
+)
+from schedlib.finishing.loops import registers, with_body
+
+_STRIDES = (2, 3)
+
+
+def shuffle_strided_loads(body: tirx.Stmt) -> tirx.Stmt:
+    return rewrite(
+        body, tirx.For, lambda loop: _shuffled(loop) if is_one_vector_store(loop) else loop
+    )
+
+
+def is_one_vector_store(loop: tirx.Stmt) -> bool:
+    """A vectorized loop around one store, all of whose loads are unconditional."""
+    return (
+        isinstance(loop, tirx.For)
+        and loop.kind == tirx.ForKind.VECTORIZED
+        and (static(loop.extent) or 0) > 2
+        and isinstance(loop.body, tirx.BufferStore)
+        and all(op_name(call) != "if_then_else" for call in find(loop.body, ir.Call))
+    )
+
+
+def _shuffled(loop: tirx.For) -> tirx.Stmt:
+    lane, count = loop.loop_var, loop.extent.value
+    ahead: list[tirx.Stmt] = []
+
+    def stage(load: ir.TensorLoad) -> ir.Expr:
+        *leading, last = load.indices or [constant_like(lane, 0)]
+        stride = Affine.of(last).coefficient(lane)
+        if stride not in _STRIDES or stride is None or lane in variables(leading):
+            return load
+        start, length = substitute(last, {lane: constant_like(lane, 0)}), stride * (count - 1) + 1
+        run = tirx.BufferLoad(
+            load.source, [*leading, tirx.Ramp(start, constant_like(start, 1), length)]
+        )
+        picked = registers([count], dtype_of(load.source), "picked")
+        shuffle = tirx.Shuffle([run], list(range(0, length, stride)))
+        ahead.extend(
+            [tirx.AllocBuffer(picked), tirx.BufferStore(picked, shuffle, [tirx.Ramp(0, 1, count)])]
+        )
+        return tirx.BufferLoad(picked, [lane])
+
+    store = rewrite(loop.body, ir.TensorLoad, stage)
+    return sequence([*ahead, with_body(loop, store)])
