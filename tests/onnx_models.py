@@ -42,7 +42,7 @@ def cnn(batch=1):
     gate = n("Sigmoid", n("Conv", n("GlobalAveragePool", y), n.weight(24, 24, 1, 1)))
     y = n("Reshape", n("Mul", y, gate), [0, 3, 8, 9, 8])
     y = n("Reshape", n("Transpose", y, perm=[0, 2, 1, 3, 4]), [0, 24, 9, 8])
-    y = n("Add", n.norm(n("Conv", y, n.weight(24, 8, 1, 1), group=3), 24), x)
+    y = n("Sum", n.norm(n("Conv", y, n.weight(24, 8, 1, 1), group=3), 24), x)
     y = n("Conv", n.norm(n("Concat", y, x, axis=1), 48), n.weight(70, 48, 3, 3), strides=[2, 2])
     y = n("Flatten", n("AveragePool", y, kernel_shape=[2, 2]))
     return n.model(n("Gemm", y, n.weight(10, 420), n.weight(10), transB=1))

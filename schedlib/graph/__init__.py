@@ -5,7 +5,7 @@ from tvm.target import Target
 
 from schedlib.analysis.ir import find, op_name
 from schedlib.errors import SchedlibError, summarize
-from schedlib.graph.folding import fold_batch_norm, simplify_views
+from schedlib.graph.folding import fold_batch_norm, simplify_views, unstack
 from schedlib.graph.fusion import fuse
 from schedlib.graph.layout import channels_last
 from schedlib.graph.matmul import fold_input_transposes, fold_output_transpose
@@ -30,7 +30,7 @@ def prepare(mod: ir.IRModule, target: Target) -> ir.IRModule:
 def simplify(mod: ir.IRModule) -> ir.IRModule:
     """The same graph of high-level operators, with its constants and batch norms folded."""
     mod = relax.transform.ConvertToDataflow(min_size=1)(mod)
-    mod = _rewritten(relax.transform.CanonicalizeBindings()(mod), simplify_views)
+    mod = _rewritten(relax.transform.CanonicalizeBindings()(mod), simplify_views, unstack)
     mod = _rewritten(relax.transform.FoldConstant()(mod), fold_batch_norm)
     return relax.transform.DecomposeOpsForInference()(mod)
 

@@ -1,11 +1,12 @@
 """Folding batch norms into weights, and turning every change of shape into one free reshape."""
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
 from tvm import ir, relax
 
-from schedlib.analysis.ir import op_name
+from schedlib.analysis.ir import op_name, same
 from schedlib.graph.rewriter import (
     Graph,
     as_constant,
@@ -17,6 +18,7 @@ from schedlib.graph.rewriter import (
 )
 
 CONVOLUTIONS = ("nn.conv1d", "nn.conv2d", "nn.conv3d")
+_PAIRWISE = {"sum": relax.op.add, "max": relax.op.maximum, "min": relax.op.minimum}
 
 
 def simplify_views(graph: Graph, call: Any) -> ir.Expr | None:
@@ -29,6 +31,19 @@ def simplify_views(graph: Graph, call: Any) -> ir.Expr | None:
         if shape is not None and shape_of(call.args[0]) is not None:
             return graph.reshape(call.args[0], shape)
     return None
+
+
+def unstack(graph: Graph, call: Any) -> ir.Expr | None:
+    """ONNX's Sum, Max and Min arrive as a reduction over a stack, which no epilogue can absorb."""
+    name = op_name(call)
+    if name == "broadcast_to" and shape_of(call) and same(shape_of(call), shape_of(call.args[0])):
+        return call.args[0]
+    stack = graph.producer(call.args[0], "stack") if name in _PAIRWISE else None
+    if not stack or call.attrs.keepdims or not isinstance(stack.args[0], ir.Tuple):
+        return None
+    if [int(axis) for axis in call.attrs.axis or []] != [int(stack.attrs.axis or 0)]:
+        return None
+    return reduce(lambda a, b: graph.emit(_PAIRWISE[name](a, b)), stack.args[0].fields)
 
 
 def fold_batch_norm(graph: Graph, item: Any) -> ir.Expr | None:
