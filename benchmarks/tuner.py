@@ -117,7 +117,14 @@ def kills(folder, count=50):
 
 
 def memory(folder, trials=2000):
-    process, samples = tuner(folder, (48, 96, 64), max_trials=trials), {}
+    """A small function and a schedule of two splits, so that trials come quickly."""
+    code = f"""import common, schedlib
+def splits(sch, knobs):
+    for name, loop in zip("ij", sch.get_loops(sch.get_sblock("C"))):
+        sch.split(loop, [None, knobs.choice(name, range(1, 200))])
+func = common.matmul(8, 8, 1)
+schedlib.tune(func, work_dir=sys.argv[1], schedule=splits, max_trials={trials}, progress=False)"""
+    process, samples = in_new_process(code, folder), {}
     marks = [trials // 10, trials // 2, trials - 10]
     while process.poll() is None and marks:
         time.sleep(1)

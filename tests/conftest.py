@@ -1,4 +1,10 @@
+import os
+
 import pytest
+
+# Tests run side by side, so threads that spin while they wait would only slow the others.
+os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 pytest.register_assert_rewrite("support")
 

@@ -9,7 +9,7 @@ from schedlib.graph.folding import fold_batch_norm, simplify_views, unstack
 from schedlib.graph.fusion import fuse
 from schedlib.graph.layout import channels_last
 from schedlib.graph.matmul import fold_input_transposes, fold_output_transpose
-from schedlib.graph.norms import LEGALIZERS
+from schedlib.graph.norms import lower_norms
 from schedlib.graph.rewriter import Rule, rewrite_graph
 
 # A reshape stays an operator. `tvm.compile` turns it into a view, which copies nothing.
@@ -30,16 +30,24 @@ def prepare(mod: ir.IRModule, target: Target) -> ir.IRModule:
 def simplify(mod: ir.IRModule) -> ir.IRModule:
     """The same graph of high-level operators, with its constants and batch norms folded."""
     mod = relax.transform.ConvertToDataflow(min_size=1)(mod)
-    mod = _rewritten(relax.transform.CanonicalizeBindings()(mod), simplify_views, unstack)
+    mod = _rewritten(
+        relax.transform.CanonicalizeBindings()(mod), simplify_views, unstack, lower_norms
+    )
     mod = _rewritten(relax.transform.FoldConstant()(mod), fold_batch_norm)
+    norms = [call for call in _calls(mod) if op_name(call) == "nn.batch_norm"]
+    if any(norm.attrs.training for norm in norms):
+        return mod  # The next pass would turn these into inference ones.
     return relax.transform.DecomposeOpsForInference()(mod)
 
 
 def high_level_operators(mod: ir.IRModule) -> set[str]:
-    functions = [f for f in mod.functions.values() if isinstance(f, relax.Function)]
-    calls = [call for f in functions if "Codegen" not in f.attrs for call in find(f.body, ir.Call)]
-    named = {op_name(call): call.op for call in calls if op_name(call) not in ("", _VIEW)}
+    named = {op_name(call): call.op for call in _calls(mod) if op_name(call) not in ("", _VIEW)}
     return {name for name, op in named.items() if name in _DECOMPOSED or _is_legalized(name, op)}
+
+
+def _calls(mod: ir.IRModule) -> list[ir.Call]:
+    functions = [f for f in mod.functions.values() if isinstance(f, relax.Function)]
+    return [call for f in functions if "Codegen" not in f.attrs for call in find(f.body, ir.Call)]
 
 
 def _is_legalized(name: str, op: ir.Op) -> bool:
@@ -55,7 +63,7 @@ def _lower(mod: ir.IRModule) -> ir.IRModule:
     for step in (
         relax.backend.DispatchSampling(),
         relax.backend.DispatchSortScan(),
-        relax.transform.LegalizeOps(LEGALIZERS, skip_ops=[f"relax.{_VIEW}"]),
+        relax.transform.LegalizeOps(skip_ops=[f"relax.{_VIEW}"]),
         relax.transform.FoldConstant(),
         relax.transform.DeadCodeElimination(),
     ):

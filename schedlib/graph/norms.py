@@ -4,13 +4,21 @@ Its layer norm computes E[x²] − E[x]², which cancels to nothing when the mea
 RMS norm fails over all axes.
 """
 
-from functools import partial, reduce
+from functools import reduce
 from operator import mul
+from typing import Any
 
-from tvm import ir, relax, te, topi
+from tvm import ir, te, topi
+
+from schedlib.analysis.ir import op_name
+from schedlib.graph.rewriter import Graph, shape_of
 
 
-def _legalize(builder: relax.BlockBuilder, call: ir.Call, centre: bool) -> ir.Expr:
+def lower_norms(graph: Graph, call: Any) -> ir.Expr | None:
+    """Ahead of `FoldConstant`, which would call TOPI's forms just to look at them."""
+    if op_name(call) not in ("nn.layer_norm", "nn.rms_norm") or shape_of(call) is None:
+        return None
+    centre = op_name(call) == "nn.layer_norm"
     attrs = call.attrs
     scaled, shifted = (attrs.scale, attrs.center) if centre else (True, False)
 
@@ -32,10 +40,4 @@ def _legalize(builder: relax.BlockBuilder, call: ir.Call, centre: bool) -> ir.Ex
         return te.compute(data.shape, element, "norm")
 
     name = "layer_norm" if centre else "rms_norm"
-    return builder.call_te(norm, *call.args, primfunc_name_hint=name)
-
-
-LEGALIZERS = {
-    "relax.nn.layer_norm": partial(_legalize, centre=True),
-    "relax.nn.rms_norm": partial(_legalize, centre=False),
-}
+    return graph.builder.call_te(norm, *call.args, primfunc_name_hint=name)

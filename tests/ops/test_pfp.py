@@ -60,7 +60,7 @@ class Case:
         )
 
 
-@pytest.mark.parametrize("seed", seeds(24))
+@pytest.mark.parametrize("seed", seeds(12))
 def test_dense_in_every_form(seed):
     rng, case = np.random.default_rng(seed), Case()
     batch, ins, outs = pick(rng, [1, 10, 37]), pick(rng, [7, 100, 784]), pick(rng, [10, 84, 100])

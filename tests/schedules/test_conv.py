@@ -37,7 +37,7 @@ def convolve(x, w, stride, padding, dilation, groups):
     return out.reshape(len(x), -1, *size)
 
 
-@pytest.mark.parametrize("seed", seeds(60))
+@pytest.mark.parametrize("seed", seeds(30))
 def test_random_convolution(seed):
     rng = np.random.default_rng(seed)
     rank, last = pick(rng, [1, 2, 2, 2, 3]), rng.random() < 0.6

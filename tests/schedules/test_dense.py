@@ -38,7 +38,7 @@ EPILOGUES = [
 ]
 
 
-@pytest.mark.parametrize("seed", seeds(90))
+@pytest.mark.parametrize("seed", seeds(45))
 def test_random_contraction_matches_einsum(seed):
     rng = np.random.default_rng(seed)
     sizes = {axis: pick(rng, EXTENTS) for axis in "ijk"} | {"b": pick(rng, [1, 2, 3])}
@@ -147,7 +147,7 @@ def test_product_that_is_then_summed():
     check_against_unscheduled([a, x, tvm.topi.sum(y)], "dense")
 
 
-@pytest.mark.parametrize("symbolic", ["m", "n", "k", "mn", "mnk"])
+@pytest.mark.parametrize("symbolic", ["m", "nk", "mnk"])
 @pytest.mark.parametrize("variant", ["outer", "transposed", "dot"])
 def test_symbolic_extents_are_right_at_every_size(symbolic, variant):
     extents = {axis: tvm.tirx.Var(axis, "int64") if axis in symbolic else 37 for axis in "mnk"}

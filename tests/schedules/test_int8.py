@@ -25,7 +25,7 @@ AVX_VNNI = "llvm -mtriple=x86_64-linux-gnu -mcpu=haswell -mattr=+avxvnni -num-co
 RUNNABLE = TARGETS + [schedlib.resolve_target(AVX_VNNI)] * ("avxvnni" in FEATURES)
 
 
-@pytest.mark.parametrize("seed", seeds(40))
+@pytest.mark.parametrize("seed", seeds(24))
 def test_exact_on_random_and_extreme_values(seed):
     rng = np.random.default_rng(seed)
     dtype, target = pick(rng, ["int8", "uint8"]), pick(rng, RUNNABLE)

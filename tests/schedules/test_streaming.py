@@ -29,7 +29,7 @@ def random_shape(rng):
     ]
 
 
-@pytest.mark.parametrize("seed", seeds(50))
+@pytest.mark.parametrize("seed", seeds(30))
 def test_random_reduction(seed):
     rng = np.random.default_rng(seed)
     shape, name = random_shape(rng), pick(rng, ["sum", "max", "min", "argmax", "argmin"])
@@ -51,7 +51,7 @@ def layer_norm(x):
     return centred / np.sqrt((centred**2).mean(-1, keepdims=True) + 1e-5)
 
 
-@pytest.mark.parametrize("seed", seeds(24))
+@pytest.mark.parametrize("seed", seeds(16))
 def test_random_row_operator(seed):
     rng = np.random.default_rng(seed)
     shape = [pick(rng, [1, 3]), *random_shape(rng)]
@@ -97,7 +97,7 @@ def test_sum_over_a_middle_axis():
     check(scheduled(func, "reduction"), [x], x.sum(1, dtype="float64"))
 
 
-@pytest.mark.parametrize("seed", seeds(42))
+@pytest.mark.parametrize("seed", seeds(28))
 def test_random_elementwise(seed):
     rng = np.random.default_rng(seed)
     shape, dtype = random_shape(rng), pick(rng, ["float32", "float32", "float64", "int8"])

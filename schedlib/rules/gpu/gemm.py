@@ -31,7 +31,7 @@ def apply_gemm(program: Program, gemm: Gemm, gpu: Gpu, knobs: Knobs) -> None:
         knobs.size("block_m", _SIDES, block_m),
         knobs.size("block_n", _SIDES, block_n),
     )
-    block_k = max(64 // element // len(gemm.left), instruction.depth)
+    block_k = max((64 if len(gemm.left) == 1 else 32) // element, instruction.depth)
     block_k = knobs.size("block_k", (8, 16, 32, 64, 128), block_k)
     sides = {"m": block_m, "n": block_n}
     for name, side in sides.items():
