@@ -138,7 +138,11 @@ class Blocking:
             first_wait = panels * self._panel_bytes / MEMORY_BYTES if self.prefetch else 0
             return busy + first_wait
 
-        tasks = [(m, n) for n in _parts(self._panels) for m in _parts(self._row_steps)]
+        row_options = _parts(self._row_steps)
+        if view.blocked_row and not view.blocked_row.is_static:
+            # Halves of a guessed length may be one full task and one empty one.
+            row_options = [self._row_steps if batch * self._panels >= self.threads else 1]
+        tasks = [(m, n) for n in _parts(self._panels) for m in row_options]
         return min(filter(fits, tasks), key=cycles, default=(1, 1))
 
 
