@@ -18,6 +18,7 @@ import tvm
 from tvm import te
 
 import schedlib
+from schedlib import ops
 from schedlib.environment import read_setting, thread_count
 from schedlib.target import target_key
 from schedlib.text import format_table
@@ -57,6 +58,12 @@ def matmul(m, n, k, layout="NN", dtypes=("float32",) * 3):
         return te.sum(left.astype(dtypes[2]) * right.astype(dtypes[2]), r)
 
     return te.create_prim_func([a, b, te.compute((m, n), element, "C")])
+
+
+def pfp_dense(batch, ins, outs):
+    tensors = [te.placeholder(shape) for shape in [(batch, ins)] * 2 + [(outs, ins)] * 2]
+    y = ops.pfp_dense(ops.MeanSecondMoment(*tensors[:2]), ops.MeanSecondMoment(*tensors[2:]))
+    return te.create_prim_func([*tensors, y.mean, y.variance])
 
 
 def random_tensors(func, device=None):

@@ -8,10 +8,8 @@ import common
 import numpy as np
 import tvm
 from pfp_onnx import pfp_in_onnx
-from tvm import te
 
 import schedlib
-from schedlib import ops
 from schedlib.cli.timing import speed_ratio, time_in_turns
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
@@ -22,12 +20,6 @@ BATCHES = (1, 10, 256)
 LAYERS = ((784, 100), (100, 100), (100, 10), (400, 120))
 SWITCHES = ("blocking", "reorder", "vectorize", "unroll", "parallel", "packed")
 TARGET = schedlib.resolve_target()
-
-
-def pfp_dense(batch, ins, outs):
-    tensors = [te.placeholder(shape) for shape in [(batch, ins)] * 2 + [(outs, ins)] * 2]
-    y = ops.pfp_dense(ops.MeanSecondMoment(*tensors[:2]), ops.MeanSecondMoment(*tensors[2:]))
-    return te.create_prim_func([*tensors, y.mean, y.variance])
 
 
 def plainly_blocked(sch):
@@ -50,7 +42,7 @@ def bound(func, tensors, *schedule, **knobs):
 
 
 def layer(batch, ins, outs):
-    tensors = common.random_tensors(func := pfp_dense(batch, ins, outs))
+    tensors = common.random_tensors(func := common.pfp_dense(batch, ins, outs))
     mx, sx, mw, sw = map(np.from_dlpack, tensors[:4])
     squares = mx**2, mw**2  # NumPy is charged for its three products and nothing else.
     rivals = {
@@ -73,7 +65,7 @@ def layer(batch, ins, outs):
 
 def switches(batch):
     """How many times slower 784→100 is with one switch off than with all of them on."""
-    tensors = common.random_tensors(func := pfp_dense(batch, 784, 100))
+    tensors = common.random_tensors(func := common.pfp_dense(batch, 784, 100))
     rivals = {
         off: bound(func, tensors, **{s: s != off for s in SWITCHES}) for off in (None, *SWITCHES)
     }

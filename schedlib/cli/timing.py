@@ -8,8 +8,7 @@ from typing import Any
 
 from tvm import relax
 
-# Longer than any runtime's threads spin after their last job.
-_SETTLE_SECONDS = 0.15
+_QUIET_SECONDS, _PATIENCE_SECONDS = 0.03, 2
 
 
 def time_in_turns(
@@ -19,7 +18,7 @@ def time_in_turns(
     times: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):
         for name, call in rivals.items():
-            time.sleep(_SETTLE_SECONDS)
+            _wait_for_quiet()
             once = _time_of(call, 1)
             if once > 10 * seconds:
                 times[name].append(once)
@@ -60,6 +59,21 @@ def time_by_function(
         totals.append(defaultdict(float))
         vm["main"](*arguments)
     return {name: (n // runs, median(run[name] for run in totals)) for name, n in calls.items()}
+
+
+def _wait_for_quiet() -> None:
+    """Until no other thread of this process spins.
+
+    The wait is busy. After a sleep, Linux may wake a peer's unpinned threads all on one core,
+    which slows OpenBLAS a hundredfold.
+    """
+    give_up = time.perf_counter() + _PATIENCE_SECONDS
+    while (start := time.perf_counter()) < give_up:
+        others = time.process_time() - time.thread_time()
+        while time.perf_counter() < start + _QUIET_SECONDS:
+            pass
+        if time.process_time() - time.thread_time() - others < _QUIET_SECONDS / 20:
+            return
 
 
 def _time_of(call: Callable[[], object], count: int) -> float:
