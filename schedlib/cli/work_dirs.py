@@ -1,14 +1,17 @@
-"""`schedlib show`, `merge` and `prune`."""
+"""`schedlib show`, `report`, `merge` and `prune`."""
 
 import argparse
 import json
 from dataclasses import asdict
 from itertools import groupby
+from pathlib import Path
 
+from schedlib.cli.page import render
 from schedlib.cli.summaries import Summary, summarize_all
 from schedlib.database import upkeep
 from schedlib.database.records import Record
-from schedlib.database.work_dir import WorkDir
+from schedlib.database.work_dir import JOURNAL, RECORDS, WORKLOADS, WorkDir
+from schedlib.errors import SchedlibError
 from schedlib.text import format_knobs, format_seconds, format_table, printable
 
 
@@ -31,6 +34,19 @@ def show(options: argparse.Namespace) -> None:
         if trace:
             lines = [f"# {summary.function}, {summary.target}", *trace, ""]
             print(*map(printable, lines), sep="\n")
+
+
+def report(options: argparse.Namespace) -> None:
+    output = Path(options.output)
+    if output.resolve().name in (WORKLOADS, RECORDS, JOURNAL):
+        raise SchedlibError(f"{output} is a file of a work dir. Give another name to -o.")
+    with WorkDir(options.work_dir) as work_dir:
+        page = render(work_dir)
+    try:
+        output.write_text(page, "utf-8")
+    except OSError as error:
+        raise SchedlibError(f"Cannot write {output}: {error.strerror}.") from error
+    print(f"Wrote {output}")
 
 
 def merge(options: argparse.Namespace) -> None:

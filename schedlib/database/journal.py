@@ -11,6 +11,8 @@ from schedlib.database.records import Record
 from schedlib.errors import SchedlibError
 
 FORMAT = 1
+# Ends the name of a convolution in the other form that `compile` may give it.
+WINOGRAD_SUFFIX = " (Winograd)"
 Failure: TypeAlias = Literal["build", "crash", "timeout", "wrong"]
 
 

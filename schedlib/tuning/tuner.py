@@ -31,6 +31,7 @@ class Tuner:
         self._budget, self._progress = budget, progress
         self._batch = max(BATCH, len(bench.builders.workers), 2 * bench.runner.width)
         self._trial_seconds = 0.3  # the latest cost of a trial, all told
+        self._stored_at = 0.0
         self._failures = 0
 
     def run(self) -> None:
@@ -120,7 +121,8 @@ class Tuner:
         times = [seconds] if seconds else []
         body = encode_body(candidate.sch.trace, times, task.target, task.workload)
         task.add(candidate, self._work_dir.add_record(task.workload, body))
-        self._work_dir.note(Tried(trial, round(self._trial_seconds, 3), failure, cause))
+        last, self._stored_at = self._stored_at, self._budget.elapsed
+        self._work_dir.note(Tried(trial, round(self._stored_at - last, 3), failure, cause))
         self._budget.trials_done += 1
         if failure:
             self._failures += 1

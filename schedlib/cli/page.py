@@ -1,0 +1,182 @@
+"""A work dir as one HTML page, with no script and nothing to fetch."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from importlib import resources
+from itertools import groupby
+from xml.etree.ElementTree import Element, tostring
+
+from schedlib.cli.markup import Child, Point, step_chart, table, tag
+from schedlib.cli.summaries import Summary, summarize_all
+from schedlib.database.journal import WINOGRAD_SUFFIX, Journal
+from schedlib.database.records import Record
+from schedlib.database.work_dir import WorkDir
+from schedlib.schedules.program import function_of
+from schedlib.text import format_seconds, some_of
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_FAILURES = {
+    "build": "did not build",
+    "crash": "crashed",
+    "timeout": "timed out",
+    "wrong": "gave a wrong answer",
+    None: "not recorded",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    anchor: str
+    summary: Summary
+    records: list[Record]
+
+
+def render(work_dir: WorkDir) -> str:
+    functions = [Function(f"f{i}", *found) for i, found in enumerate(summarize_all(work_dir))]
+    by_target = groupby(functions, lambda function: function.summary.target)
+    sections = [_section(work_dir, target, list(group)) for target, group in by_target]
+    title = f"Tuning report: {work_dir.path.resolve().name}"
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("title", title),
+        tag("style", resources.files(__package__).joinpath("page.css").read_text("utf-8")),
+    )
+    body = tag("body", tag("h1", title), *(sections or [_note("This work dir holds no records.")]))
+    return "<!doctype html>\n" + tostring(tag("html", head, body, lang="en"), "unicode", "html")
+
+
+def _section(work_dir: WorkDir, target: str, functions: list[Function]) -> Element:
+    journal, counted = work_dir.journal, _without_slower_forms(functions)
+    return tag(
+        "section",
+        tag("h2", target),
+        _figures(journal, functions, counted),
+        tag("h3", "Time by function"),
+        _note("Times are for one call. Bars and totals count every call in a run of the model."),
+        _times(functions),
+        tag("h3", "Best time against tuning time"),
+        _note("Each candidate as first measured. The table has the finalists' later timing."),
+        _progress(journal, functions, counted),
+        tag("h3", "Failures by cause"),
+        _failures(journal, functions),
+        tag("h3", "Winning knobs and scheduled TIR"),
+        *(_details(work_dir, function, len(functions) == 1) for function in functions),
+    )
+
+
+def _without_slower_forms(functions: list[Function]) -> list[Function]:
+    """A convolution that was also tuned in Winograd's form runs in just one of the two."""
+    by_name = {function.summary.function: function for function in functions}
+    slower = []
+    for name, function in by_name.items():
+        if WINOGRAD_SUFFIX in name and (direct := by_name.get(name.replace(WINOGRAD_SUFFIX, ""))):
+            slower.append(max(function, direct, key=lambda f: f.summary.seconds or math.inf))
+    return [function for function in functions if function not in slower]
+
+
+def _figures(journal: Journal, functions: list[Function], counted: list[Function]) -> Element:
+    timed = [f.summary for f in counted if f.summary.seconds]
+    tuned = sum(s.calls * (s.seconds or 0) for s in timed)
+    has_defaults = bool(timed) and all(s.default_seconds for s in timed)
+    default = sum(s.calls * (s.default_seconds or 0) for s in timed) if has_defaults else None
+    trials = [journal.trials.get(r.trial) for f in functions for r in f.records]
+    spent = sum(tried.cost for tried in trials if tried)
+    figures = {
+        "functions": str(len(functions)),
+        "default": format_seconds(default),
+        "tuned": format_seconds(tuned or None),
+        "gain": f"{default / tuned:.2f}×" if default else "-",
+        "trials": str(len(trials)),
+        "failed": str(sum(sum(f.summary.failures.values()) for f in functions)),
+        "tuning time": f"{spent:,.0f} s" if spent else "-",
+    }
+    pairs = (tag("div", tag("dt", name), tag("dd", value)) for name, value in figures.items())
+    return tag("dl", *pairs, class_="figures")
+
+
+def _times(functions: list[Function]) -> Element:
+    summaries = [function.summary for function in functions]
+    longest = max(s.calls * max(s.seconds or 0, s.default_seconds or 0) for s in summaries)
+
+    def row(function: Function) -> list[Child]:
+        s = function.summary
+        times = {"default": s.default_seconds, "tuned": s.seconds}
+        bars = (
+            tag("div", class_=f"bar {kind}", style=f"width:{s.calls * time / longest:.2%}")
+            for kind, time in times.items()
+            if time
+        )
+        link = tag("a", s.function, href=f"#{function.anchor}")
+        gain = f"{s.gain:.2f}×" if s.gain else "-"
+        figures = [str(s.calls), *map(format_seconds, times.values()), gain, str(s.trials)]
+        return [link, tag("div", *bars), *figures]
+
+    keys = (
+        tag("span", tag("i", class_=f"key {kind}"), f"{kind} ") for kind in ("default", "tuned")
+    )
+    figures = ["calls", "default", "tuned", "gain", "trials"]
+    return table(["function", tag("span", *keys), *figures], [*map(row, functions)], "times")
+
+
+def _progress(journal: Journal, functions: list[Function], counted: list[Function]) -> Element:
+    """The total of the best times so far. Until it is measured, each counts at its first time."""
+    owners = {record: function for function in functions for record in function.records}
+    history = sorted(owners, key=lambda record: record.number)
+    valid = {r: r.seconds for r in history if r.seconds and journal.seconds(r)}
+    if not valid:
+        return _note("No trial succeeded.")
+    # Stock MetaSchedule does not record how long a trial took.
+    has_costs = all(record.trial in journal.trials for record in valid)
+    best = {owners[record].anchor: valid[record] for record in reversed(valid)}
+    points: list[Point] = []
+    spent = 0.0
+    for record in history:
+        tried, anchor = journal.trials.get(record.trial), owners[record].anchor
+        spent += (tried.cost if tried else 0) if has_costs else 1
+        if record in valid and (not points or valid[record] < best[anchor]):
+            best[anchor] = valid[record]
+            total = math.fsum(f.summary.calls * best.get(f.anchor, 0) for f in counted)
+            points.append((spent, total))
+    return step_chart(points, spent, "seconds of tuning" if has_costs else "trials")
+
+
+def _failures(journal: Journal, functions: list[Function]) -> Element:
+    by_kind: dict[str, list[tuple[str, str]]] = defaultdict(list)
+    for function in functions:
+        for record in function.records:
+            tried = journal.trials.get(record.trial)
+            if not journal.seconds(record):
+                kind = _FAILURES["wrong" if record.seconds else tried.failure if tried else None]
+                by_kind[kind].append((function.summary.function, tried.cause if tried else ""))
+    rows = []
+    for kind, failed in sorted(by_kind.items(), key=lambda item: -len(item[1])):
+        names, causes = ([*filter(None, dict.fromkeys(part))] for part in zip(*failed, strict=True))
+        rows.append([kind, str(len(failed)), some_of(names, 3), some_of(causes, 3, "; ")])
+    header = ["cause", "trials", "functions", "messages"]
+    return table(header, rows, "failures") if rows else _note("No trial failed.")
+
+
+def _details(work_dir: WorkDir, function: Function, is_alone: bool) -> Element:
+    summary, parts = function.summary, [_note(function.summary.signature)]
+    if best := work_dir.best(function.records):
+        record, sch = best
+        knobs = {"schedule": record.schedule, **(record.recipe.knobs if record.recipe else {})}
+        settings = (tag("code", f"{name}={value} ") for name, value in knobs.items())
+        parts.append(tag("p", *settings))
+        if not is_alone:
+            parts.append(_progress(work_dir.journal, [function], [function]))
+        parts.append(tag("pre", function_of(sch).script()))
+    else:
+        parts.append(_note("It has no usable record, so it loads with its default schedule."))
+    # A link to something inside a closed <details> opens it.
+    content = tag("div", *parts, id=function.anchor)
+    is_open = {"open": ""} if is_alone else {}
+    return tag("details", tag("summary", summary.function), content, **is_open)
+
+
+def _note(text: str) -> Element:
+    return tag("p", text, class_="note")
