@@ -7,6 +7,8 @@ Annotations are stored in traces, so their names are part of the work dir format
 TILE = "schedlib.tile"
 # On a reduction loop: keep this many partial results, one in each vector lane.
 LANES = "schedlib.lanes"
+# On a tile's outermost reduction loop: it adds to sums that wait in memory. Use registers.
+RESUMES = "schedlib.resumes"
 # On the innermost reduction loop: the name of the dot-product instruction that it stands for.
 DOT = "schedlib.dot"
 # On a loop: its body is one task, which reads one block of packed panels.

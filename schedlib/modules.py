@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from tvm import ir, relax, tirx
 
-from schedlib.analysis.ir import prim_funcs
+from schedlib.analysis.ir import is_scheduled, prim_funcs
 from schedlib.errors import SchedlibError
 
 ModuleLike: TypeAlias = ir.IRModule | tirx.PrimFunc
@@ -42,6 +42,10 @@ def select(mod: ir.IRModule, functions: Selection) -> dict[str, tirx.PrimFunc]:
             raise SchedlibError(f"No function matches {pattern!r}. The module has: {names}.")
         chosen |= matched
     return {name: func for name, func in available.items() if name in chosen}
+
+
+def unscheduled_only(functions: Mapping[str, tirx.PrimFunc]) -> dict[str, tirx.PrimFunc]:
+    return {name: func for name, func in functions.items() if not is_scheduled(func)}
 
 
 def with_functions(mod: ir.IRModule, functions: Mapping[str, ir.BaseFunc]) -> ir.IRModule:

@@ -9,7 +9,7 @@ from tvm.target import Target
 from schedlib.analysis.ir import substitute
 from schedlib.database.records import Record
 from schedlib.database.work_dir import WorkDir
-from schedlib.errors import DoesNotFit
+from schedlib.errors import DoesNotFit, warn
 from schedlib.finishing import finish
 from schedlib.modules import with_functions
 from schedlib.report import Row, with_row
@@ -18,6 +18,7 @@ from schedlib.rules.registry import AUTO, GENERIC, Rule, find_rules
 from schedlib.schedules.knobs import Values
 from schedlib.schedules.program import function_of
 from schedlib.target import target_key
+from schedlib.text import some_of
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,16 @@ def by_trusted_rule(
     if outcome.row.schedule in failed:
         return unscheduled(func, "its default schedule failed when it was measured")
     return outcome
+
+
+def warn_of_no_match(
+    schedule: str, selected: Mapping[str, tirx.PrimFunc], outcomes: Mapping[str, Outcome]
+) -> None:
+    reasons = [
+        f"{name}: {outcomes[name].row.reason if name in outcomes else 'it is already scheduled'}"
+        for name in selected
+    ]
+    warn(f"The schedule {schedule!r} fits no function. {some_of(reasons, 3, '; ')}")
 
 
 def assemble(

@@ -8,7 +8,7 @@ import msgspec
 from tvm import ir, tirx
 
 from schedlib import marks
-from schedlib.analysis.ir import prim_funcs
+from schedlib.analysis.ir import is_scheduled, prim_funcs
 from schedlib.modules import as_module
 from schedlib.schedules.knobs import Value
 from schedlib.text import format_knobs, format_seconds, format_table
@@ -73,7 +73,3 @@ def row_of(name: str, func: tirx.PrimFunc) -> Row:
 def with_row(func: tirx.PrimFunc, row: Row) -> tirx.PrimFunc:
     fields = {key: value for key, value in vars(row).items() if key != "function"}
     return func.with_attr(marks.OUTCOME, msgspec.json.encode(fields).decode())
-
-
-def is_scheduled(func: tirx.PrimFunc) -> bool:
-    return bool(func.attrs.get("tirx.is_scheduled", False))

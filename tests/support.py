@@ -158,13 +158,15 @@ def int8_matmul(m, n, k, dtype="int8", transposed=False):
     return te.create_prim_func([a, b, c]), lambda x, w: np.int64(x) @ (w.T if transposed else w)
 
 
-def int8_conv(ins, outs, dtype="int8"):
-    x, w = te.placeholder((1, 7, 9, ins), dtype), te.placeholder((3, 3, ins, outs), "int8")
-    y = tvm.topi.nn.conv(x, w, 1, 1, 1, 1, "NHWC", "HWIO", "int32")
+def conv_3x3(ins, outs, dtype="int8"):
+    """A padded channels-last function, and its NumPy reference."""
+    weight_type, sum_type = ("int8", "int32") if "int" in dtype else (dtype, dtype)
+    x, w = te.placeholder((1, 7, 9, ins), dtype), te.placeholder((3, 3, ins, outs), weight_type)
+    y = tvm.topi.nn.conv(x, w, 1, 1, 1, 1, "NHWC", "HWIO", sum_type)
 
     def reference(image, weights):
-        padded = np.pad(np.int64(image), [(0, 0), (1, 1), (1, 1), (0, 0)])
+        padded = np.pad(np.float64(image), [(0, 0), (1, 1), (1, 1), (0, 0)])
         windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
-        return np.einsum("nhwcij,ijco->nhwo", windows, np.int64(weights))
+        return np.einsum("nhwcij,ijco->nhwo", windows, weights).astype(sum_type)
 
     return te.create_prim_func([x, w, y]), reference

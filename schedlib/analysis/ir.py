@@ -56,6 +56,12 @@ def op_name(node: Any) -> str:
     return str(node.op.name).partition(".")[2] if is_op_call else ""
 
 
+def conjuncts(condition: ir.Expr) -> list[ir.Expr]:
+    if isinstance(condition, tirx.And):
+        return conjuncts(condition.a) + conjuncts(condition.b)
+    return [condition]
+
+
 def statements(stmt: tirx.Stmt) -> list[tirx.Stmt]:
     return list(stmt.seq) if isinstance(stmt, tirx.SeqStmt) else [stmt]
 
@@ -69,6 +75,10 @@ def sequence(stmts: list[tirx.Stmt]) -> tirx.Stmt:
 
 def is_empty(stmt: tirx.Stmt) -> bool:
     return isinstance(stmt, tirx.Evaluate) and static(stmt.value) is not None
+
+
+def is_scheduled(func: tirx.PrimFunc) -> bool:
+    return bool(func.attrs.get("tirx.is_scheduled", False))
 
 
 def prim_funcs(mod: ir.IRModule) -> dict[str, tirx.PrimFunc]:

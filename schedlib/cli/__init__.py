@@ -18,7 +18,7 @@ _TARGET_HELP = "such as 'llvm -mcpu=znver3', pi4 or 'cuda -arch=sm_80' (default:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = command_parser().parse_args(arguments)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", SchedlibWarning)
@@ -40,7 +40,7 @@ def _complain(message: str) -> None:
     print(f"schedlib: {printable(message)}", file=sys.stderr)
 
 
-def _parser() -> argparse.ArgumentParser:
+def command_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="schedlib", description=schedlib.__doc__)
     parser.add_argument("--version", action="version", version=schedlib.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -63,6 +63,10 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("work_dir")
     sub.add_argument("--json", action="store_true")
     sub.add_argument("--trace", action="store_true", help="also give each winner's trace")
+
+    sub = command("report", work_dirs.report, "write a work dir's results as one HTML page")
+    sub.add_argument("work_dir")
+    sub.add_argument("-o", "--output", default="report.html", help="(default: report.html)")
 
     sub = command("merge", work_dirs.merge, "add work dirs' records to another")
     sub.add_argument("work_dirs", nargs="+", metavar="work_dir")
@@ -99,6 +103,12 @@ def _model_options(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         dest="vector_math",
         action="store_false",
         help="call libm for exp, erf, tanh and sigmoid",
+    )
+    parser.add_argument(
+        "--no-winograd",
+        dest="winograd",
+        action="store_false",
+        help="build every convolution in its direct form",
     )
     parser.add_argument("--int8", action="store_true", help="quantize the model first")
     parser.add_argument("--calibration", metavar="DATA.npz", help="samples of each input, by name")

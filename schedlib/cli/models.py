@@ -124,7 +124,7 @@ def _optimized(mod: ir.IRModule, options: argparse.Namespace) -> tuple[ir.IRModu
     if any(x is not None for x in (options.time_budget, options.max_trials, options.rpc_key)):
         _tune(mod, options)
         work_dir = work_dir or DEFAULT_WORK_DIR
-    return optimize(mod, options.target, work_dir, options.vector_math)
+    return optimize(mod, options.target, work_dir, options.vector_math, options.winograd)
 
 
 def _profile_table(profile: dict[str, tuple[int, float]], report: schedlib.Report) -> str:

@@ -9,6 +9,7 @@ from tvm.target import Target
 
 from schedlib import marks
 from schedlib.analysis.ir import find
+from schedlib.finishing.accumulators import hold_in_registers
 from schedlib.finishing.dots import use_dot_products
 from schedlib.finishing.lanes import spread_over_lanes
 from schedlib.finishing.prefetch import prefetch_panels
@@ -53,6 +54,7 @@ def _finish_loops(func: tirx.PrimFunc, cpu: Cpu, portable: bool) -> tirx.PrimFun
         s_tir.transform.LowerOpaqueBlock(),
         s_tir.transform.StmtSimplify(),
     ).body
+    body = hold_in_registers(body)
     body = prefetch_panels(body, {func.params[int(i)] for i in func.attrs.get(marks.PACKED, [])})
     body = spread_over_lanes(peel_tails(body))
     body = use_dot_products(transpose_in_registers(body), cpu.lanes(4), portable)

@@ -15,6 +15,7 @@ from tvm import ir, sym, tirx
 from schedlib import marks
 from schedlib.analysis.affine import Affine
 from schedlib.analysis.ir import (
+    conjuncts,
     constant_like,
     find,
     is_empty,
@@ -200,7 +201,7 @@ def _refine(
         if node.else_case is not None:
             return node
         remaining = []
-        for condition in _conjuncts(node.condition):
+        for condition in conjuncts(node.condition):
             guard = _read_guard(condition, extents)
             verdict = None if guard is None else decide(guard)
             if verdict is False:
@@ -216,7 +217,7 @@ def _refine(
 
 def _guards(stmt: tirx.Stmt, extents: Extents) -> list[Guard]:
     branches = [branch for branch in find(stmt, tirx.IfThenElse) if branch.else_case is None]
-    conditions = [c for branch in branches for c in _conjuncts(branch.condition)]
+    conditions = [c for branch in branches for c in conjuncts(branch.condition)]
     return [guard for c in conditions if (guard := _read_guard(c, extents))]
 
 
@@ -249,9 +250,3 @@ def _extents(stmt: tirx.Stmt) -> Extents:
         earlier = extents.get(loop.loop_var, extent)  # Pieces of a cut loop share a variable.
         extents[loop.loop_var] = max(extent, earlier) if extent and earlier else None
     return extents
-
-
-def _conjuncts(condition: ir.Expr) -> list[ir.Expr]:
-    if isinstance(condition, tirx.And):
-        return _conjuncts(condition.a) + _conjuncts(condition.b)
-    return [condition]

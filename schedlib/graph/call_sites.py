@@ -1,16 +1,14 @@
 """How a module's Relax functions call its PrimFuncs: how often, and on which constants."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
-import numpy as np
 import tvm
 from tvm import ir, relax, tirx
 
 from schedlib.analysis.ir import find, op_name, prim_funcs
-from schedlib.finishing.constants import hoist_packing
 from schedlib.graph.rewriter import Graph, is_constant, rewrite_graph, with_arguments
 
 
@@ -33,52 +31,39 @@ def constant_parameters(mod: ir.IRModule) -> dict[str, list[int]]:
     return {name: constants(name, func) for name, func in prim_funcs(mod).items()}
 
 
-def pack_constants(
-    mod: ir.IRModule, scheduled: Mapping[str, tirx.PrimFunc]
-) -> tuple[ir.IRModule, dict[str, tirx.PrimFunc]]:
-    """A module whose calls pass packed constants, and the functions that now take those."""
-    constants = constant_parameters(mod)
-    hoisted = {name: hoist_packing(func, constants[name]) for name, func in scheduled.items()}
-    packers = {
-        f"pack_{index}_{position}": packer
-        for index, entry in enumerate(hoisted.values())
-        for position, packer in entry.packers.items()
-    }
-    functions = {name: entry.func for name, entry in hoisted.items()}
-    if not packers:
-        return mod, functions
-    exported = {name: func.with_attr("global_symbol", name) for name, func in packers.items()}
-    # Each runs once, so the time to optimize it would never be won back.
-    host = tvm.target.Target({"kind": "llvm", "opt-level": 1})
-    library = tvm.compile(ir.IRModule(exported), host)
-    indices = {name: index for index, name in enumerate(hoisted)}
+def convert_constants(
+    mod: ir.IRModule,
+    functions: Mapping[str, tirx.PrimFunc],
+    convert: Callable[[str, int, tvm.runtime.Tensor], tvm.runtime.Tensor],
+) -> ir.IRModule:
+    """A module with `functions` in place of their namesakes, called on converted constants.
 
-    @cache  # Tensors hash by identity, so tied weights are packed once.
-    def packed(name: str, position: int, value: tvm.runtime.Tensor) -> ir.Expr:
-        result = tvm.runtime.tensor(np.zeros(*hoisted[name].packed_type(position)))
-        library[f"pack_{indices[name]}_{position}"](value, result)
-        return relax.const(result, str(result.dtype))
-
+    `convert` takes a function's name, a parameter's position and its value.
+    """
+    if not functions:
+        return mod
+    convert = cache(convert)  # Tensors hash by identity, so tied weights are converted once.
     # A global variable holds its function's type, and the user's module shares the old ones.
-    changed = {name: ir.GlobalVar(name) for name, entry in hoisted.items() if entry.packers}
-    for name, variable in changed.items():
+    variables = {name: ir.GlobalVar(name) for name in functions}
+    for name, variable in variables.items():
         relax.expr._update_type(variable, functions[name].ty)
 
-    def pass_packed(_: Graph, call: Any) -> ir.Expr | None:
-        name = call.args[0].name_hint if op_name(call) == "call_tir" else None
-        if name not in changed:
+    def pass_converted(_: Graph, call: Any) -> ir.Expr | None:
+        name = call.args[0].name_hint if op_name(call) == "call_tir" else ""
+        if name not in functions:
             return None
-        operands = [
-            packed(name, position, value.value) if position in hoisted[name].packers else value
-            for position, value in enumerate(call.args[1].fields)
-        ]
-        return with_arguments(call, [changed[name], ir.Tuple(operands), *call.args[2:]])
+        operands = list(call.args[1].fields)
+        for position, operand in enumerate(operands):
+            if is_constant(operand):
+                value = convert(name, position, operand.value)
+                operands[position] = relax.const(value, str(value.dtype))
+        return with_arguments(call, [variables[name], ir.Tuple(operands), *call.args[2:]])
 
-    mod = rewrite_graph(mod, pass_packed)
-    for name, variable in changed.items():
+    mod = rewrite_graph(mod, pass_converted)
+    for name, variable in variables.items():
         del mod[mod.get_global_var(name)]
         mod[variable] = functions[name]
-    return mod, functions
+    return mod
 
 
 def _sites(mod: ir.IRModule) -> dict[str, list[Any]]:

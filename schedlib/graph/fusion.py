@@ -3,7 +3,7 @@
 from tvm import ir, relax, tirx
 
 from schedlib import marks
-from schedlib.analysis.ir import prim_funcs
+from schedlib.analysis.ir import is_scheduled, prim_funcs
 from schedlib.analysis.reductions import is_contraction
 from schedlib.analysis.stages import Stage, read_stages
 from schedlib.errors import DoesNotFit
@@ -29,7 +29,7 @@ def fuse(mod: ir.IRModule) -> ir.IRModule:
 
 def _pattern(func: tirx.PrimFunc) -> int | None:
     """None leaves the choice to TVM."""
-    if func.attrs.get("tirx.is_scheduled", False):
+    if is_scheduled(func):
         return marks.OPAQUE_PATTERN
     try:
         stages = read_stages(func)

@@ -1,7 +1,7 @@
 """Schedules by name: the built-in families, and those that users register."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
@@ -93,6 +93,13 @@ def check_knob_names(pinned: Values, known: Mapping[str, Any], schedule: str) ->
     if unknown := sorted(pinned.keys() - known.keys()):
         listing = f"Its knobs are: {', '.join(sorted(known))}." if known else "It has no knobs."
         raise SchedlibError(f"Schedule {schedule!r} has no knob {unknown[0]!r}. {listing}")
+
+
+def check_asked(pinned: Values, rules: list[Rule], answers: Sequence[Values]) -> None:
+    """A user's schedule shows which knobs it has only by asking for them."""
+    declared = {name: None for rule in rules for name in rule.knobs or {}}
+    asked = {name: None for answer in answers for name in answer}
+    check_knob_names(pinned, declared | asked, rules[-1].name)
 
 
 def _user_rule(

@@ -10,7 +10,7 @@ import pytest
 import tvm
 from support import (
     assert_close,
-    int8_conv,
+    conv_3x3,
     int8_matmul,
     matmul,
     module,
@@ -18,7 +18,7 @@ from support import (
     random_inputs,
     shape_of,
 )
-from tvm import te, topi
+from tvm import te
 
 import schedlib
 from schedlib import ops
@@ -81,18 +81,6 @@ def with_reference(func, reference):
     return func, inputs, [reference(*inputs)]
 
 
-def float_conv():
-    x, w = te.placeholder((1, 7, 9, 32)), te.placeholder((3, 3, 32, 22))
-    func = te.create_prim_func([x, w, topi.nn.conv(x, w, 1, 1, 1, 1, "NHWC", "HWIO")])
-
-    def reference(image, weights):
-        padded = np.pad(image, [(0, 0), (1, 1), (1, 1), (0, 0)])
-        windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
-        return np.einsum("nhwcij,ijco->nhwo", windows, weights)
-
-    return with_reference(func, reference)
-
-
 @pytest.mark.parametrize("board", TOOLS)
 def test_kernels_are_right_under_qemu(board, tmp_path):
     compiler, emulator, cpu = TOOLS[board]
@@ -101,11 +89,11 @@ def test_kernels_are_right_under_qemu(board, tmp_path):
     cases = {
         "dense": with_reference(matmul(67, 53, 45), np.matmul),
         "matvec": with_reference(matmul(67, 1, 45), np.matmul),
-        "conv": float_conv(),
+        "conv": with_reference(*conv_3x3(32, 22, "float32")),
         "pfp": pfp_dense(10, 100, 10),
         "s8": with_reference(*int8_matmul(37, 50, 70)),
         "u8": with_reference(*int8_matmul(37, 50, 70, "uint8")),
-        "s8conv": with_reference(*int8_conv(18, 22)),
+        "s8conv": with_reference(*conv_3x3(18, 22)),
     }
     target = schedlib.resolve_target(board)
     mod = schedlib.apply_schedule(
@@ -153,7 +141,7 @@ def inner_loops(assembly):
 def test_inner_loops_are_vector_multiply_adds_with_no_spills(board, name):
     func = {
         "dense": lambda: matmul(96, 96, 256),
-        "conv": lambda: float_conv()[0],
+        "conv": lambda: with_reference(*conv_3x3(32, 22, "float32"))[0],
         "pfp": lambda: pfp_dense(256, 784, 100)[0],
         "int8": lambda: int8_matmul(96, 96, 256)[0],
     }[name]()

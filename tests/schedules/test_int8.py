@@ -8,7 +8,7 @@ from support import (
     HOST,
     TARGETS,
     check,
-    int8_conv,
+    conv_3x3,
     int8_matmul,
     pick,
     random_dense_knobs,
@@ -33,7 +33,7 @@ def test_exact_on_random_and_extreme_values(seed):
         sizes = [pick(rng, [1, 5, 16, 37, 64, 130]) for _ in range(3)]
         func, reference = int8_matmul(*sizes, dtype, transposed=bool(rng.integers(2)))
     else:
-        func, reference = int8_conv(pick(rng, [3, 8, 18]), pick(rng, [10, 32, 50]), dtype)
+        func, reference = conv_3x3(pick(rng, [3, 8, 18]), pick(rng, [10, 32, 50]), dtype)
     knobs = random_dense_knobs(rng) if seed % 4 > 1 else {}
     mod = schedlib.apply_schedule(func, target=target, **knobs)
     assert schedlib.explain(mod)[0].reason == ""
@@ -57,7 +57,7 @@ def test_explain_names_the_instruction_that_is_in_the_code(cpu, dtype, instructi
     target = schedlib.resolve_target(f"llvm -mtriple=x86_64-linux-gnu -mcpu={cpu}")
     for (func, _), family in (
         (int8_matmul(99, 100, 101, dtype), "dense"),
-        (int8_conv(32, 64, dtype), "conv"),
+        (conv_3x3(32, 64, dtype), "conv"),
     ):
         mod = scheduled(func, family, target)
         assert schedlib.explain(mod)[0].knobs["instruction"] == instruction

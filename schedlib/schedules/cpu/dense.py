@@ -104,6 +104,8 @@ def schedule_dense(program: Program, view: MatrixView, tiling: Tiling) -> None:
     if style.parallel:
         sch.parallel(tasks)
     sch.decompose_reduction(program.take(stage), nest.pc or nest.depth[0])
+    if nest.pc and tiling.reorder:
+        sch.annotate(nest.depth[0], marks.RESUMES, 1)
     if tiling.prefetch:
         sch.annotate(tasks, marks.TASK, 1)
         sch.annotate(nest.depth[-1], marks.PREFETCH, 1)

@@ -1,0 +1,56 @@
+"""Holding a tile of waiting sums in registers while one block of the depth is added to it.
+
+LLVM cannot tell that the rows of such a tile are distinct, so it would store them in every step.
+"""
+
+from functools import reduce
+
+from tvm import ir, tirx
+
+from schedlib import marks
+from schedlib.analysis.ir import conjuncts, dtype_of, find, rewrite, sequence, static, variables
+from schedlib.finishing.loops import registers, with_body
+
+
+def hold_in_registers(body: tirx.Stmt) -> tirx.Stmt:
+    return rewrite(body, tirx.For, lambda f: _held(f) if marks.RESUMES in f.annotations else f)
+
+
+def _held(depth: tirx.For) -> tirx.Stmt:
+    depth = with_body(depth, depth.body, drop=marks.RESUMES)
+    loops, update = [depth], depth.body
+    while isinstance(update, tirx.For):
+        loops.append(update)
+        update = update.body
+    stores = find(update, tirx.BufferStore)
+    places = variables([store.indices for store in stores])
+    tile = [loop for loop in loops if loop.loop_var in places]
+    summed = {loop.loop_var for loop in loops} - places
+    shape = [static(loop.extent) or 0 for loop in tile] or [1]
+    guarded = isinstance(update, tirx.IfThenElse)
+    if not all(shape) or find(update, tirx.For) or len(find(update, tirx.IfThenElse)) > guarded:
+        return depth
+    guards = (
+        [c for c in conjuncts(update.condition) if not variables(c) & summed] if guarded else []
+    )
+    place = [loop.loop_var for loop in tile] or [0]
+    held = {store.buffer: registers(shape, dtype_of(store.buffer), "sums") for store in stores}
+
+    def over_the_tile(copies: list[tirx.Stmt]) -> tirx.Stmt:
+        nest = sequence(copies)
+        nest = tirx.IfThenElse(reduce(tirx.And, guards), nest, None) if guards else nest
+        return reduce(lambda body, loop: with_body(loop, body), reversed(tile), nest)
+
+    def redirect(node: tirx.BufferStore | ir.TensorLoad) -> tirx.BufferStore | ir.TensorLoad:
+        if isinstance(node, tirx.BufferStore):
+            return tirx.BufferStore(held[node.buffer], node.value, place)
+        return tirx.BufferLoad(held[node.source], place) if node.source in held else node
+
+    fetch, put_back = [], []
+    for store in stores:
+        waiting, sums = store.buffer, held[store.buffer]
+        fetch.append(tirx.BufferStore(sums, tirx.BufferLoad(waiting, store.indices), place))
+        put_back.append(tirx.BufferStore(waiting, tirx.BufferLoad(sums, place), store.indices))
+    adding = rewrite(depth, (tirx.BufferStore, ir.TensorLoad), redirect)
+    allocations = map(tirx.AllocBuffer, held.values())
+    return sequence([*allocations, over_the_tile(fetch), adding, over_the_tile(put_back)])

@@ -1,0 +1,107 @@
+import json
+
+import numpy as np
+import pytest
+import tvm
+from onnx_models import Net, reference
+from support import HOST, TARGETS, assert_close, pick, random_array, run_model, seeds
+from tvm.relax.frontend.onnx import from_onnx
+
+import schedlib
+from schedlib.calls import optimize
+from schedlib.cli import main
+
+RNG = np.random.default_rng(0)
+
+
+@pytest.fixture
+def always(monkeypatch):
+    """Small shapes take the form too."""
+    monkeypatch.setattr("schedlib.weights.winograd_pays", lambda *_: True)
+
+
+def converted(mod, target=HOST, work_dir=None, winograd=True):
+    """The module that `compile` builds, and its rows that are in Winograd's form."""
+    result, _ = optimize(mod, target, work_dir, True, winograd)
+    return result, [row for row in schedlib.explain(result) if "Winograd" in row.reason]
+
+
+def convolution(shape=(1, 8, 9, 10), outs=16, window=(3, 3), **attributes):
+    n = Net(*shape)
+    weights = n.weight(outs, shape[1] // attributes.get("group", 1), *window)
+    return n.model(n("Relu", n("Conv", "x", weights, n.weight(outs), **attributes)))
+
+
+@pytest.mark.parametrize("seed", seeds(8))
+def test_awkward_shapes_agree_with_onnx_runtime(always, seed):
+    rng = np.random.default_rng(seed)
+    shape = [int(rng.integers(*span)) for span in [(1, 4), (2, 40), (4, 16), (4, 16)]]
+    model = convolution(shape, int(rng.integers(2, 50)), pads=rng.integers(0, 3, 4).tolist())
+    x, target = random_array(rng, shape), pick(rng, TARGETS)
+    mod, rows = converted(from_onnx(model), target)
+    assert [(row.schedule, row.reason) for row in rows] == [("dense", "in Winograd's form")]
+    assert_close(run_model(mod, x, target=target), reference(model, x)[0])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"strides": [2, 2]},
+        {"strides": [1, 2]},
+        {"dilations": [2, 2]},
+        {"group": 2},
+        {"group": 8, "outs": 8},
+        {"window": (3, 1)},
+        {"window": (5, 5)},
+        {"shape": ("n", 8, 9, 10)},
+    ],
+)
+def test_other_convolutions_stay_direct(always, options):
+    assert not converted(from_onnx(convolution(**options)))[1]
+
+
+def test_calls_with_different_weights_and_a_residual(always):
+    n = Net(1, 12, 7, 7)
+    y = "x"
+    for _ in range(3):
+        y = n("Relu", n("Add", n("Conv", y, n.weight(12, 12, 3, 3), pads=[1] * 4), y))
+    model, x = n.model(y), random_array(RNG, n.shape)
+    mod = from_onnx(model)
+    before = tvm.ir.save_json(mod)
+    result, rows = converted(mod)
+    assert rows and tvm.ir.save_json(mod) == before
+    assert_close(run_model(result, x), reference(model, x)[0])
+
+
+def test_a_huge_value_disturbs_only_the_windows_that_hold_it(always):
+    model, x = convolution(), random_array(RNG, (1, 8, 9, 10))
+    executable = schedlib.compile(from_onnx(model))
+    clean = run_model(executable, x)
+    x[0, 3, 4, 5] = 1e30
+    changed = (run_model(executable, x) != clean).any(axis=(0, 1))
+    assert changed[2:5, 3:6].all() and changed.sum() == 9
+
+
+def test_it_is_chosen_where_it_pays_and_can_be_turned_off():
+    wide, thin = (from_onnx(convolution((1, ins, 30, 30), 128)) for ins in (128, 3))
+    assert converted(wide)[1]
+    assert not converted(wide, winograd=False)[1]
+    assert not converted(thin)[1]
+
+
+def test_the_faster_measured_form_is_compiled(always, tmp_path, capsys):
+    model, x = convolution(), random_array(RNG, (1, 8, 9, 10))
+    mod = from_onnx(model)
+
+    # A pinned knob measures the direct form alone, as work dirs from before Winograd did.
+    schedlib.tune(mod, work_dir=tmp_path, max_trials=3, progress=False, unroll=True)
+    assert not converted(mod, work_dir=tmp_path)[1]
+
+    tuned = schedlib.tune(mod, work_dir=tmp_path, max_trials=1, progress=False)
+    assert_close(run_model(tuned, x), reference(model, x)[0])
+    main(["show", str(tmp_path), "--json"])
+    times = {row["function"]: row["seconds"] for row in json.loads(capsys.readouterr().out)}
+    (direct,) = (name for name in times if f"{name} (Winograd)" in times)
+    result, rows = converted(mod, work_dir=tmp_path)
+    assert bool(rows) == (times[f"{direct} (Winograd)"] < times[direct])
+    assert_close(run_model(result, x), reference(model, x)[0])
