@@ -1,12 +1,95 @@
+"""The manual's code runs as it is written, with small budgets."""
+
+import pkgutil
 import re
+import runpy
+import shlex
 from pathlib import Path
 
+import numpy as np
+import onnx
+import pytest
+from onnx_models import Net
+from support import free_port, matmul
+from tvm.s_tir import meta_schedule as ms
+
+import schedlib
+from schedlib.cli import command_parser, main
+
 ROOT = Path(__file__).parents[1]
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+# These need something set up, and have tests of their own below.
+SET_UP = ("boards.md", "calls.md", "models.md")
 
 
-def test_the_example_of_a_users_schedule_runs(registry, capsys):
-    (code,) = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/schedules.md").read_text(), re.DOTALL
-    )
-    exec(code, {})
-    assert "rows=2 columns=16" in capsys.readouterr().out
+def blocks(name, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[name].read_text(), re.DOTALL)
+
+
+def run_page(name, **given):
+    """From a file, since TVMScript reads its own source."""
+    Path("page.py").write_text("\n".join(blocks(name, "python")))
+    return runpy.run_path("page.py", given)
+
+
+@pytest.fixture(autouse=True)
+def sandbox(tmp_path, monkeypatch, registry):
+    monkeypatch.chdir(tmp_path)
+    tune = schedlib.tune
+    monkeypatch.setattr(schedlib, "tune", lambda *a, **k: tune(*a, **k | {"max_trials": 2}))
+
+
+@pytest.mark.parametrize("name", [n for n in PAGES if n not in SET_UP and blocks(n, "python")])
+def test_a_pages_code_runs(name, capsys):
+    run_page(name)
+    assert re.search("default|tuned", capsys.readouterr().out)
+
+
+def test_the_stock_tuner_with_our_space(monkeypatch):
+    # A stock batch takes a minute, so it is replaced by ours here. tests/tuning runs the real one.
+    def tune_tir(func, target, work_dir, max_trials_global, *, space, builder):
+        assert isinstance(space, ms.space_generator.ScheduleFn) and isinstance(builder, dict)
+        schedlib.tune(func, target, work_dir=work_dir)
+
+    monkeypatch.setattr(ms, "tune_tir", tune_tir)
+    monkeypatch.setattr(ms.builder, "LocalBuilder", dict)
+    (row,) = schedlib.explain(run_page("calls.md", func=matmul(8, 8, 8))["tuned"])
+    assert row.origin == "tuned"
+
+
+def test_the_call_for_a_board_gets_as_far_as_the_tracker(monkeypatch):
+    monkeypatch.setenv("TVM_TRACKER_HOST", "127.0.0.1")
+    monkeypatch.setenv("TVM_TRACKER_PORT", str(free_port()))
+    with pytest.raises(schedlib.SchedlibError, match="No RPC tracker"):
+        run_page("boards.md", schedlib=schedlib, mod=matmul(8, 8, 8))
+
+
+def test_loading_a_compiled_model():
+    n, image = Net(2, 5), np.float32(np.arange(-5, 5)).reshape(2, 5)
+    onnx.save(n.model(n("Relu", "x")), "model.onnx")
+    assert main(["compile", "model.onnx"]) == 0
+    result = run_page("models.md", image=image)["result"]
+    np.testing.assert_array_equal(result.numpy(), np.maximum(image, 0))
+
+
+def test_every_command_parses():
+    lines = [line for name in PAGES for block in blocks(name, "sh") for line in block.splitlines()]
+    commands = [shlex.split(line, comments=True) for line in lines if line.startswith("schedlib ")]
+    assert commands and all(command_parser().parse_args(words[1:]).run for words in commands)
+
+
+def test_todays_names_exist():
+    rows = re.findall(r"^\|.*\|(.*)\|$", PAGES["older-tvm.md"].read_text(), re.MULTILINE)
+    names = re.findall(r"`((?:tvm|schedlib)\.[\w.]+)`", " ".join(rows))
+    assert len(names) > 20 and all(map(pkgutil.resolve_name, names))
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_somewhere(name):
+    prose = re.sub(r"```.*?```", "", PAGES[name].read_text(), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        text = (PAGES[name].parent / path if path else PAGES[name]).read_text()
+        headings = re.findall(r"^#+ (.*)", text.lower(), re.MULTILINE)
+        assert not anchor or anchor in [
+            re.sub(r"[^\w ]", "", h).replace(" ", "-") for h in headings
+        ]
