@@ -7,6 +7,7 @@ from functools import cached_property
 from tvm import tirx
 
 from schedlib.analysis.ir import find, static
+from schedlib.analysis.reductions import slides
 from schedlib.analysis.stages import Access, Axis, Stage, volume
 
 # A row axis this long fills any register tile, so a longer one is no better.
@@ -53,6 +54,14 @@ class MatrixView:
     def strips(self) -> list[Access]:
         """Operands that every column shares."""
         return [o for o in self.operands if self.row in o.axes and not self.has_columns(o)]
+
+    @cached_property
+    def windows(self) -> list[Access]:
+        """Operands that slide along the rows and that no columns share, as in a pool."""
+        row = self.row
+        return [
+            o for o in self.operands if row and self.has_columns(o) and slides(self.stage, o, row)
+        ]
 
     @cached_property
     def outer_rows(self) -> list[Axis]:

@@ -3,7 +3,7 @@
 from tvm import ir, tirx
 
 from schedlib.analysis.ir import dtype_of, find, same, statements, substitute, variables
-from schedlib.analysis.stages import Access, Stage
+from schedlib.analysis.stages import Access, Axis, Stage
 
 Combiner = type[tirx.Add] | type[tirx.Max] | type[tirx.Min]
 
@@ -80,10 +80,10 @@ def is_contraction(stage: Stage) -> bool:
     return len(operands) >= 2 and (reused or has_unit_axis)
 
 
-def slides(stage: Stage, access: Access) -> bool:
+def slides(stage: Stage, access: Access, along: Axis | None = None) -> bool:
     """Whether an operand is read through a window: one index has an output and a summed axis."""
     summed = {d for axis in stage.reduced for d in access.dimensions(axis)}
-    return any(summed & set(access.dimensions(axis)) for axis in stage.spatial)
+    return any(summed & set(access.dimensions(a)) for a in ([along] if along else stage.spatial))
 
 
 def is_convolution(stage: Stage) -> bool:

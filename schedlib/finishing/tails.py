@@ -50,41 +50,46 @@ class Guard:
 def peel_tails(body: tirx.Stmt) -> tirx.Stmt:
     scratch = {alloc.buffer for alloc in find(body, tirx.AllocBuffer)}
     if any(static(loop.extent) is None for loop in find(body, tirx.For)):
-        body = _overrun(body, scratch, sym.Analyzer())
+        sizes = variables(body) - _extents(body).keys()
+        body = _overrun(body, scratch, sizes, sym.Analyzer())
     return _peel(body, sym.Analyzer())
 
 
-def _overrun(stmt: tirx.Stmt, scratch: set[ir.Var], analyzer: sym.Analyzer) -> tirx.Stmt:
+def _overrun(
+    stmt: tirx.Stmt, scratch: set[ir.Var], sizes: set[ir.Var], analyzer: sym.Analyzer
+) -> tirx.Stmt:
     """Let a vector of accumulators run past a symbolic extent, where it touches only scratch.
 
     Such an edge cannot be cut to size ahead of time. The extra lanes are never written back.
     """
     if not isinstance(stmt, tirx.For):
-        return map_children(stmt, lambda child: _overrun(child, scratch, analyzer))
+        return map_children(stmt, lambda child: _overrun(child, scratch, sizes, analyzer))
     analyzer.bind(stmt.loop_var, ir.Range.from_min_extent(stmt.min, stmt.extent), True)
     if stmt.kind != tirx.ForKind.VECTORIZED:
-        return with_body(stmt, _overrun(stmt.body, scratch, analyzer))
+        return with_body(stmt, _overrun(stmt.body, scratch, sizes, analyzer))
     lane, extents = stmt.loop_var, _extents(stmt)
 
     def is_open_ended(guard: Guard) -> bool:
         return lane in guard.terms and analyzer.modular_set(guard.room).coeff == 1
 
-    def stays_inside(buffer: ir.Var, indices: list[ir.Expr]) -> bool:
-        pairs = [
-            (i, n) for i, n in zip(indices, buffer.ty.shape, strict=True) if lane in variables(i)
-        ]
+    def stays_inside(buffer: ir.Var, indices: list[ir.Expr], wholly: bool = False) -> bool:
+        bounds = zip(indices, buffer.ty.shape, strict=True)
+        pairs = [(i, n) for i, n in bounds if wholly or lane in variables(i)]
         inside = all(analyzer.can_prove(tirx.all(i >= 0, i < n)) for i, n in pairs)
         return buffer in scratch and inside
 
+    stores, loads = find(stmt, tirx.BufferStore), find(stmt, ir.TensorLoad)
+    if not all(store.buffer.scope() == "local" for store in stores):
+        return stmt
+    if not loads and all(stays_inside(s.buffer, s.indices, wholly=True) for s in stores):
+        # An accumulator that may go unset lives on from the last tile, and then all of them spill.
+        return _refine(stmt, extents, lambda guard: bool(variables(guard.room) & sizes) or None)
     if not any(map(is_open_ended, _guards(stmt, extents))):
         return stmt
-    stores, loads = find(stmt, tirx.BufferStore), find(stmt, ir.TensorLoad)
     moving = [load for load in loads if lane in variables(load.indices)]
     may_trap = any("int" in str(d.ty) and find(d.b, ir.TensorLoad) for d in find(stmt, _DIVISIONS))
-    if may_trap or not all(s.buffer.scope() == "local" for s in stores):
-        return stmt
     accesses = [(s.buffer, s.indices) for s in stores] + [(x.source, x.indices) for x in moving]
-    if not all(stays_inside(*access) for access in accesses):
+    if may_trap or not all(stays_inside(*access) for access in accesses):
         return stmt
 
     def loosen(guard: Guard) -> ir.Expr | None:

@@ -12,6 +12,8 @@ from schedlib.schedules.knobs import Knobs
 _PANEL_SHARE = 0.5
 # Rows of an unpacked operand that are read side by side. A prefetcher follows only so many.
 _STREAMS = 16
+# Elements that are read before a prefetcher catches up.
+_RUN_UP = 64
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,11 @@ class Blocking:
         def task_cycles(steps: int, panels: int) -> float:
             traffic = steps * strips_in_step * strip_bytes * strip_cost
             traffic += panels * self._panel_bytes * (0.3 if self.prefetch else 1)
-            return steps * panels * tile + traffic / STREAM_BYTES
+            # Part of each pixel's channels is a short run of memory, which prefetches badly.
+            broken = (
+                _RUN_UP / (panels * self.tile_n) if view.windows and panels < self._panels else 0
+            )
+            return steps * panels * tile * (1 + broken) + traffic / STREAM_BYTES
 
         def cycles(task: tuple[int, int]) -> float:
             """TVM gives each thread an equal run of tasks. The first has the fewest short ones."""

@@ -19,7 +19,7 @@ FOLD_CYCLES = 6  # summing the lanes of one vector
 TRANSPOSE_CYCLES = 0.7  # for each element
 STREAM_BYTES = 12  # that a core draws from the shared cache in a cycle
 MEMORY_BYTES = 5  # and from main memory
-L1_WAYS, L1_WAY_BYTES = 8, 4096
+L1_WAYS, L1_WAY_BYTES, LINE_BYTES = 8, 4096, 64
 WAKE_CYCLES = 12_000  # less work than this finishes before other threads could help
 
 
@@ -72,12 +72,15 @@ class Kernel:
             held = min(held, len(view.strips) * tile_m)
         passing = max(len(view.operands) - len(view.panels), 1)
         fused = "fma" in self.cpu.features or self.cpu.architecture == "aarch64"
-        products = int(self._multiplications > outputs or not fused)
+        products = int((outputs == 1 and self._multiplications > 1) or not fused)
         # With several outputs, a term usually derives one more value from each side.
-        derived = vectors + 1 if outputs > 1 else 0
+        derived = vectors if outputs > 1 else 0
         # ARM multiplies by a register's lane, so LLVM loads several rows ahead.
         ahead = 2 if "neon" in self.cpu.features else 0
-        return tile_m * vectors * outputs + held + passing + products + derived + ahead
+        # LLVM keeps what one step of a window shares with the next.
+        overlap = tile_m * vectors // 2 if view.windows else 0
+        extra = products + derived + ahead + overlap
+        return tile_m * vectors * outputs + held + passing + extra
 
     def tile_cycles(self, tile_m: int, tile_n: int) -> float:
         """One tile, from its first product to its write-back."""
@@ -89,7 +92,7 @@ class Kernel:
             friction += count * (VECTOR_FRICTION if by_column or self.dot else SCALAR_FRICTION)
         arithmetic = tile_m * vectors * self._multiplications / PORTS
         step = max(arithmetic, loads / PORTS, FMA_LATENCY) + friction + LOOP_OVERHEAD
-        if tile_m > L1_WAYS and self._rows_collide:
+        if self._wastes_cache(tile_m, vectors):
             step *= 1.3
         return self._steps * step + tile_m * vectors * self._write_back
 
@@ -111,6 +114,19 @@ class Kernel:
     def packing_cycles(self, operand: Access) -> float:
         strided = operand in self._strided
         return volume(operand.axes) * (TRANSPOSE_CYCLES if strided else self.group / self.lanes)
+
+    def _wastes_cache(self, tile_m: int, vectors: int) -> bool:
+        view = self.view
+        if view.windows and not self.dot:
+            return vectors * self.cpu.lanes(1) < LINE_BYTES and view.columns > vectors * self.lanes
+        if view.columns <= vectors * self.lanes and not self.dot and self._strips_are_large:
+            return tile_m >= L1_WAYS  # Each row is a stream that is read once, beside the panel.
+        return tile_m > L1_WAYS and self._rows_collide
+
+    @cached_property
+    def _strips_are_large(self) -> bool:
+        size = sum(volume(strip.axes) * strip.element_bytes for strip in self.view.strips)
+        return len(self.view.stage.reduced) == 1 and size > self.cpu.l2_bytes * self.cpu.cores
 
     @cached_property
     def _strided(self) -> list[Access]:

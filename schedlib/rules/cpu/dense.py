@@ -22,6 +22,8 @@ _MAX_TILE_VECTORS = 8
 _HOPELESS = 2.0
 # Contiguous operands are packed only if this many strips will read them.
 _STRIPS_TO_REPAY_PACKING = 4
+# Up to this many taps, testing each for the border costs less than a padded copy.
+_SMALL_WINDOW = 32
 _L1_BYTES = 32 * 1024
 # Fewer constant weights than this arrive too soon for prefetching to matter.
 _COLD_BYTES = 128 * 1024
@@ -89,6 +91,7 @@ def apply_dense(program: Program, stage: Stage, cpu: Cpu, knobs: Knobs) -> None:
         reorder=reorder,
         packed_panels=panels,
         packed_strips=_strided_strips(kernel, tile_n) if packed else [],
+        padded_in_place=view.windows if view.depth <= _SMALL_WINDOW and not kernel.dot else [],
         instruction=kernel.instruction if packed and reorder and kernel.group > 1 else None,
         prefetch=prefetch,
         share_panels=blocks.share_panels or kernel.dot,

@@ -28,7 +28,7 @@ from schedlib.analysis.dataflow import Member
 from schedlib.analysis.matrix_view import MatrixView
 from schedlib.analysis.stages import Access, Axis
 from schedlib.intrinsics.dot_products import DotProduct
-from schedlib.schedules.cpu.packing import Pack, add_pack, place_pack
+from schedlib.schedules.cpu.packing import Pack, add_pack, inline_padding, place_pack
 from schedlib.schedules.cpu.steps import (
     Style,
     fuse,
@@ -56,6 +56,7 @@ class Tiling:
     reorder: bool
     packed_panels: list[Access]
     packed_strips: list[Access]
+    padded_in_place: list[Access]
     instruction: DotProduct | None
     prefetch: bool
     share_panels: bool  # pack once for all tasks, not in each
@@ -74,6 +75,8 @@ class Nest:
 def schedule_dense(program: Program, view: MatrixView, tiling: Tiling) -> None:
     sch, stage, style = program.sch, view.stage, tiling.style
     strips, panels = _add_packs(program, view, tiling)
+    for operand in tiling.padded_in_place:
+        inline_padding(program, view, operand)
     epilogue = claim_epilogue(program, stage, "global" if tiling.block_k else "local")
 
     nest = _tile(program, view, tiling)

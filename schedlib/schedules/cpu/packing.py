@@ -1,4 +1,4 @@
-"""Copying an operand into the order in which the register tile reads it."""
+"""Copying an operand into the order in which the register tile reads it, or sparing a copy."""
 
 from dataclasses import dataclass, replace
 
@@ -8,6 +8,7 @@ from tvm.s_tir.schedule import LoopRV, SBlockRV
 from schedlib import marks
 from schedlib.analysis.dataflow import is_one_store
 from schedlib.analysis.ir import static
+from schedlib.analysis.matrix_view import MatrixView
 from schedlib.analysis.stages import Access, Axis, Stage
 from schedlib.schedules.cpu.steps import (
     Style,
@@ -44,7 +45,7 @@ def add_pack(
     sch, reader = program.sch, program.blocks[stage]
     block = sch.cache_read(reader, program.read_index(reader, operand.buffer), "global", [reader])
     producer = program.producers.get(operand.buffer)
-    if producer in program.pending and _can_absorb(program, stage, producer):
+    if producer and _can_absorb(program, stage, producer) and not producer.conditioned_axes:
         sch.compute_inline(program.take(producer))
     else:
         sch.annotate(block, marks.PACK, 1)
@@ -102,6 +103,16 @@ def place_pack(program: Program, pack: Pack, style: Style, inside: LoopRV | None
         mark_tile(sch, panels)
 
 
+def inline_padding(program: Program, view: MatrixView, operand: Access) -> None:
+    """Test for the border at each load, if that test is the same for a whole vector."""
+    padding = program.producers.get(operand.buffer)
+    if not padding or padding.is_costly or not _can_absorb(program, view.stage, padding):
+        return
+    padded = {d for axis in padding.conditioned_axes for d in padding.writes[0].dimensions(axis)}
+    if padded and view.column and padded.isdisjoint(operand.dimensions(view.column)):
+        program.sch.compute_inline(program.take(padding))
+
+
 def _interleave(
     sch: Schedule,
     style: Style,
@@ -121,8 +132,8 @@ def _interleave(
 
 def _can_absorb(program: Program, reader: Stage, producer: Stage) -> bool:
     return (
-        not producer.is_reduction
+        producer in program.pending
+        and not producer.is_reduction
         and is_one_store(producer)
-        and not producer.conditioned_axes
         and program.is_private(producer.writes[0].buffer, [reader])
     )
