@@ -1,7 +1,7 @@
 """Setting up the workers, the toolchain and the device, and proving that they work together."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -39,19 +39,21 @@ class Bench:
     builders: Pool
     runner: Runner
 
-    def build(self, jobs: list[tuple[tirx.PrimFunc, list[int]]]) -> list[Library | CallFailed]:
-        """Each scheduled function, with its constant parameters, built in parallel."""
+    def build(self, jobs: Iterable[tuple[tirx.PrimFunc, list[int]]]) -> list[Library | CallFailed]:
+        """Each scheduled function, with its constant parameters, built while the next is made."""
 
-        def one(worker: Worker, job: tuple[int, str]) -> tuple[int, Library | CallFailed]:
-            index, func = job
+        def one(
+            worker: Worker, job: tuple[int, str, list[int]]
+        ) -> tuple[int, Library | CallFailed]:
+            index, *arguments = job
             try:
-                arguments = (func, jobs[index][1], self.toolchain)
-                return index, worker.call(build, *arguments, timeout=_BUILD_SECONDS)
+                return index, worker.call(build, *arguments, self.toolchain, timeout=_BUILD_SECONDS)
             except CallFailed as failure:
                 return index, failure
 
-        built = dict(self.builders.map(one, enumerate(ir.save_json(func) for func, _ in jobs)))
-        return [built[index] for index in range(len(jobs))]
+        numbered = ((i, ir.save_json(func), constants) for i, (func, constants) in enumerate(jobs))
+        built = dict(self.builders.map(one, numbered))
+        return [built[index] for index in range(len(built))]
 
 
 @contextmanager

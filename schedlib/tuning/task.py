@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import msgspec
@@ -14,7 +15,7 @@ from tvm.target import Target
 from schedlib.database.records import Record, trace_json
 from schedlib.database.work_dir import WorkDir
 from schedlib.database.workloads import Workload
-from schedlib.errors import DoesNotFit
+from schedlib.errors import DoesNotFit, summarize
 from schedlib.rules.recipe import Attempt, Recipe, new_schedule, run_rule, sign, with_constants
 from schedlib.rules.registry import GENERIC
 from schedlib.schedules.knobs import Knobs, Values
@@ -112,28 +113,14 @@ class Task:
     def is_measured(self, candidate: Candidate) -> bool:
         return candidate.recipe.trial in self._times
 
-    def next_candidates(self, count: int) -> list[Candidate]:
-        """Up to `count` schedules that no run has measured."""
-        proposals = [] if self._search else self._start_search()
-        assert self._search is not None
-        fresh: dict[str, Candidate] = {}
-        for _ in range(_DRY_BATCHES):
-            self._search.learn(self._unlearned)
-            self._unlearned = []
-            for proposal in proposals + self._search.propose():
-                if len(fresh) == count:
-                    break
-                candidate = self._realize(proposal)
-                if candidate is None or self.is_measured(candidate):
-                    seconds = self._times[candidate.recipe.trial] if candidate else None
-                    self._unlearned.append((proposal, seconds))
-                else:
-                    fresh.setdefault(candidate.recipe.trial, candidate)
-            proposals = []
-            if len(fresh) >= min(count, BATCH // 2):
-                break
-        self.is_exhausted = not fresh
-        return list(fresh.values())
+    def next_candidates(self, count: int) -> Iterator[Candidate]:
+        """Up to `count` schedules that no run has measured, each as soon as it is made."""
+        try:
+            yield from self._fresh_candidates(count)
+        except RuntimeError as error:
+            if not self.generic:
+                raise
+            self.problem = f"the generic space fails on it: {summarize(error)}"
 
     def add(self, candidate: Candidate, record: Record) -> None:
         self.records.append(record)
@@ -145,6 +132,28 @@ class Task:
             if record.seconds < 0.98 * (self.best_seconds or math.inf):
                 self.batches_since_gain = 0
             self.best_seconds = record.seconds
+
+    def _fresh_candidates(self, count: int) -> Iterator[Candidate]:
+        proposals = [] if self._search else self._start_search()
+        assert self._search is not None
+        fresh: set[str] = set()
+        for _ in range(_DRY_BATCHES):
+            self._search.learn(self._unlearned)
+            self._unlearned = []
+            for proposal in proposals + self._search.propose():
+                if len(fresh) == count:
+                    break
+                candidate = self._realize(proposal)
+                if candidate is None or self.is_measured(candidate):
+                    seconds = self._times[candidate.recipe.trial] if candidate else None
+                    self._unlearned.append((proposal, seconds))
+                elif candidate.recipe.trial not in fresh:
+                    fresh.add(candidate.recipe.trial)
+                    yield candidate
+            proposals = []
+            if len(fresh) >= min(count, BATCH // 2):
+                break
+        self.is_exhausted = not fresh
 
     def _baseline(self) -> Candidate:
         if self.default is None:

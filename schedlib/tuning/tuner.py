@@ -1,12 +1,12 @@
 """The tuning loop: defaults first, then search where the time is, then the finals."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import suppress
+from itertools import tee
 
 from schedlib.database.journal import Failure, Tried
 from schedlib.database.records import encode_body
 from schedlib.database.work_dir import WorkDir
-from schedlib.errors import summarize
 from schedlib.schedules.program import function_of
 from schedlib.tuning import device
 from schedlib.tuning.bench import Bench
@@ -47,11 +47,12 @@ class Tuner:
                 hold_final(task, self._bench, self._final_seconds(task))
 
     def _measure_defaults(self) -> None:
-        waiting = [task.baseline for task in self._tasks if not task.is_measured(task.baseline)]
+        waiting = [task for task in self._tasks if not task.is_measured(task.baseline)]
         while waiting and not self._budget.is_spent:
             count = int(min(self._batch, self._budget.trials_left))
-            self._measure(waiting[:count])
-            waiting = waiting[count:]
+            batch, waiting = waiting[:count], waiting[count:]
+            prepare_exams(set(batch), self._bench)
+            self._measure(task.baseline for task in batch if task.exam)
 
     def _most_promising(self) -> Task | None:
         """Time goes to each function in proportion to its share of the model's, while it gains."""
@@ -69,29 +70,24 @@ class Tuner:
         return max(filter(is_open, self._tasks), key=promise, default=None)
 
     def _search(self, task: Task) -> None:
-        start = self._budget.elapsed
+        start, done_before = self._budget.elapsed, self._budget.trials_done
         affordable = self._budget.seconds_left / self._trial_seconds
         count = int(min(self._batch, self._budget.trials_left, affordable))
         if count < 1:
             raise OutOfTime
         task.batches_since_gain += 1
-        try:
-            candidates = task.next_candidates(count)
-        except RuntimeError as error:
-            if not task.generic:
-                raise
-            task.problem = f"the generic space fails on it: {summarize(error)}"
+        prepare_exams({task}, self._bench)
+        if task.problem:
             return
         build_from_earlier_runs(task, finalists(task)[:1], self._bench)
-        self._measure(candidates)
-        spent = self._budget.elapsed - start
+        self._measure(task.next_candidates(count))
+        spent, done = self._budget.elapsed - start, self._budget.trials_done - done_before
         task.spent += spent
-        self._trial_seconds = min(spent / max(len(candidates), 1), 2 * self._trial_seconds)
+        self._trial_seconds = min(spent / max(done, 1), 2 * self._trial_seconds)
 
-    def _measure(self, candidates: Sequence[Candidate]) -> None:
-        prepare_exams({candidate.task for candidate in candidates}, self._bench)
-        candidates = [candidate for candidate in candidates if candidate.task.exam]
-        built = self._bench.build([(function_of(c.sch), c.task.constants) for c in candidates])
+    def _measure(self, candidates: Iterable[Candidate]) -> None:
+        candidates, to_build = tee(candidates)
+        built = self._bench.build((function_of(c.sch), c.task.constants) for c in to_build)
         runs = []
         for candidate, library in zip(candidates, built, strict=True):
             task = candidate.task

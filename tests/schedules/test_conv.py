@@ -76,6 +76,25 @@ def test_random_convolution(seed):
     check(mod, [x, w, r], wanted, target=target)
 
 
+@pytest.mark.parametrize("seed", seeds(10))
+def test_windows_that_are_padded_in_place(seed):
+    rng = np.random.default_rng(seed)
+    size, stride, padding = pick(rng, [2, 3, 5]), pick(rng, [1, 2]), pick(rng, [1, 2])
+    shape = [pick(rng, [1, 2]), *map(int, rng.integers(3, 16, 2)), pick(rng, [3, 16, 43])]
+    x, w = random_array(rng, shape), random_array(rng, [size, size, shape[3], 1])
+    wanted = convolve(
+        x.transpose(0, 3, 1, 2), w.transpose(2, 3, 0, 1), stride, padding, 1, len(x.T)
+    )
+    if seed % 3 == 0:
+        shape[2] = tvm.tirx.Var("width", "int32")
+    data, weights = te.placeholder(shape), te.placeholder(w.shape)
+    out = topi.nn.depthwise_conv2d_nhwc(data, weights, stride, padding, 1)
+    target, knobs = pick(rng, TARGETS), random_dense_knobs(rng) | {"variant": "outer"}
+    mod = scheduled(te.create_prim_func([data, weights, out]), "conv", target, **knobs)
+    assert "PaddedInput" not in mod.script()
+    check(mod, [x, w], wanted.transpose(0, 2, 3, 1), target=target)
+
+
 @pytest.mark.parametrize(
     ("image", "kernel"), [((2, 1, 4, 20), (1, 1, 3, 1)), ((1, 1, 6, 8), (1, 1, 1, 3))]
 )

@@ -11,6 +11,7 @@ from schedlib.intrinsics.dot_products import DotProduct
 from schedlib.target import Cpu
 
 PORTS = 2  # vector FMAs, and vector loads, that start in a cycle
+ISSUE_WIDTH = 3.4  # of both kinds together, as sustained
 FMA_LATENCY = 4
 # What a load costs even when a port is free. Vectors come from L2, and scalars from L1.
 VECTOR_FRICTION, SCALAR_FRICTION = 0.25, 0.13
@@ -70,7 +71,7 @@ class Kernel:
         held = len(view.panels) * vectors if tile_m > 1 else 0
         if self.dot:
             held = min(held, len(view.strips) * tile_m)
-        passing = max(len(view.operands) - len(view.panels), 1)
+        passing = min(max(len(view.operands) - len(view.panels), 1), tile_m)
         fused = "fma" in self.cpu.features or self.cpu.architecture == "aarch64"
         products = int((outputs == 1 and self._multiplications > 1) or not fused)
         # With several outputs, a term usually derives one more value from each side.
@@ -91,7 +92,8 @@ class Kernel:
             loads += count
             friction += count * (VECTOR_FRICTION if by_column or self.dot else SCALAR_FRICTION)
         arithmetic = tile_m * vectors * self._multiplications / PORTS
-        step = max(arithmetic, loads / PORTS, FMA_LATENCY) + friction + LOOP_OVERHEAD
+        issue = (arithmetic * PORTS + loads) / ISSUE_WIDTH
+        step = max(arithmetic, loads / PORTS, issue, FMA_LATENCY) + friction + LOOP_OVERHEAD
         if self._wastes_cache(tile_m, vectors):
             step *= 1.3
         return self._steps * step + tile_m * vectors * self._write_back
