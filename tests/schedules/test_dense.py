@@ -1,4 +1,5 @@
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -168,8 +169,6 @@ def test_symbolic_extents_are_right_at_every_size(symbolic, variant):
     ],
 )
 def test_edge_tiles_stay_vectorized(target, instruction):
-    import re
-
     target = schedlib.resolve_target(target)
     mod = scheduled(matmul(127, 131, 137), "dense", target)
     assembly = tvm.compile(mod, target).mod.inspect_source("s")
@@ -188,3 +187,11 @@ def test_a_packed_operand_that_another_stage_also_reads(variant):
     a, b = te.placeholder((20, 50)), te.placeholder((50, 40))
     tensors = [a, b, tvm.topi.exp(a), tvm.topi.matmul(a, b), tvm.topi.exp(b)]
     check_against_unscheduled(tensors, "dense", variant=variant, packed=True)
+
+
+def test_a_symbolic_length_leaves_the_sums_in_registers():
+    target = schedlib.resolve_target("llvm -mtriple=x86_64-linux-gnu -mcpu=haswell -num-cores=2")
+    func = matmul(tvm.tirx.Var("m", "int64"), 384, 384, index="int64")
+    assembly = tvm.compile(scheduled(func, "dense", target), target).mod.inspect_source("s")
+    busiest = max(assembly.split("\n.LBB"), key=lambda block: block.count("vfmadd"))
+    assert "vfmadd" in busiest and not re.search(r"%ymm\d+, -?\d*\(%r[sb]p\)", busiest)

@@ -11,7 +11,7 @@ from schedlib.intrinsics.dot_products import DotProduct
 from schedlib.target import Cpu
 
 PORTS = 2  # vector FMAs, and vector loads, that start in a cycle
-ISSUE_WIDTH = 3.4  # of both kinds together, as sustained
+ISSUE_WIDTH = 3.4  # of both kinds together, on x86. NEON loads several rows' scalars as one.
 FMA_LATENCY = 4
 # What a load costs even when a port is free. Vectors come from L2, and scalars from L1.
 VECTOR_FRICTION, SCALAR_FRICTION = 0.25, 0.13
@@ -92,7 +92,7 @@ class Kernel:
             loads += count
             friction += count * (VECTOR_FRICTION if by_column or self.dot else SCALAR_FRICTION)
         arithmetic = tile_m * vectors * self._multiplications / PORTS
-        issue = (arithmetic * PORTS + loads) / ISSUE_WIDTH
+        issue = 0 if "neon" in self.cpu.features else (arithmetic * PORTS + loads) / ISSUE_WIDTH
         step = max(arithmetic, loads / PORTS, issue, FMA_LATENCY) + friction + LOOP_OVERHEAD
         if self._wastes_cache(tile_m, vectors):
             step *= 1.3

@@ -67,7 +67,8 @@ def apply_dense(program: Program, stage: Stage, cpu: Cpu, knobs: Knobs) -> None:
 
     knobs.limit(is_promising)
 
-    style = choose_style(knobs, kernel.lanes, cpu, costs[variant] > WAKE_CYCLES)
+    wakings = 2 if kernel.instruction and kernel.instruction.widened else 1  # for the copy too
+    style = choose_style(knobs, kernel.lanes, cpu, costs[variant] > wakings * WAKE_CYCLES)
     reorder = knobs.switch("reorder", interest=RARELY)
     packed = knobs.switch("packed", _worth_packing(program, kernel, tile_m, tile_n), interest=0.5)
     panels = kernel.packable if packed else []
