@@ -1,6 +1,5 @@
 """An MLP and LeNet-5 on 28×28 inputs, as PFP networks and as ordinary ones, in Relax."""
 
-import numpy as np
 from tvm import relax
 
 from schedlib import ops
@@ -17,19 +16,6 @@ def input_shape(network, batch):
 def weight_shapes(network):
     layers = [layer for layer in network if layer != "pool"]
     return [layer[0] if isinstance(layer[0], tuple) else layer for layer in layers]
-
-
-def random_parameters(network, random):
-    """For each layer: the weights' mean and variance, and the bias's."""
-    return [
-        [
-            np.float32(random.standard_normal(shape) * (2 / np.prod(shape[1:])) ** 0.5),
-            np.float32(random.random(shape) * 1e-3),
-            np.float32(random.standard_normal(shape[0]) * 0.1),
-            np.float32(random.random(shape[0]) * 1e-3),
-        ]
-        for shape in weight_shapes(network)
-    ]
 
 
 def bayesian(network, parameters, batch):
