@@ -68,6 +68,8 @@ class Task:
         found = self.work_dir.records_for(self.workload.func, target_key(self.target))
         self.records = [record for record in found if record.constants == self.constants]
         self._times = {r.trial: r.seconds for r in self.records}
+        # A long search forgets, and running a schedule again only to recognize it is slow.
+        self._times_by_knobs: dict[tuple[object, ...], float | None] = {}
         self._search: Search | None = None
         self._unlearned: list[tuple[Proposal, float | None]] = []
         self.baseline = self._baseline()
@@ -127,7 +129,7 @@ class Task:
         self._times[record.trial] = record.seconds
         self.has_news = True
         if self._search:
-            self._unlearned.append((candidate.proposal, record.seconds))
+            self._learn(candidate.proposal, record.seconds)
         if record.seconds and record.seconds < (self.best_seconds or math.inf):
             if record.seconds < 0.98 * (self.best_seconds or math.inf):
                 self.batches_since_gain = 0
@@ -143,10 +145,13 @@ class Task:
             for proposal in proposals + self._search.propose():
                 if len(fresh) == count:
                     break
-                candidate = self._realize(proposal)
-                if candidate is None or self.is_measured(candidate):
-                    seconds = self._times[candidate.recipe.trial] if candidate else None
-                    self._unlearned.append((proposal, seconds))
+                knobs = tuple(proposal.values.items())
+                if knobs in self._times_by_knobs:
+                    self._unlearned.append((proposal, self._times_by_knobs[knobs]))
+                elif (candidate := self._realize(proposal)) is None or self.is_measured(candidate):
+                    self._learn(
+                        proposal, self._times[candidate.recipe.trial] if candidate else None
+                    )
                 elif candidate.recipe.trial not in fresh:
                     fresh.add(candidate.recipe.trial)
                     yield candidate
@@ -154,6 +159,11 @@ class Task:
             if len(fresh) >= min(count, BATCH // 2):
                 break
         self.is_exhausted = not fresh
+
+    def _learn(self, proposal: Proposal, seconds: float | None) -> None:
+        self._unlearned.append((proposal, seconds))
+        if proposal.values:
+            self._times_by_knobs[tuple(proposal.values.items())] = seconds
 
     def _baseline(self) -> Candidate:
         if self.default is None:
@@ -170,7 +180,9 @@ class Task:
             self._search = GenericSearch(self.workload.func, self.target, seed)
             return []
         self._search = KnobSearch(self.default.questions, self.target, seed)
-        self._unlearned = [(Proposal(r.recipe.knobs), r.seconds) for r in self.eligible if r.recipe]
+        for record in self.eligible:
+            if record.recipe:
+                self._learn(Proposal(record.recipe.knobs), record.seconds)
         return [Proposal(values) for values in self._neighbours_knobs()]
 
     def _neighbours_knobs(self) -> list[Values]:
