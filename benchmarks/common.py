@@ -90,6 +90,7 @@ def machine(target=None):
     lines = read_setting("/proc/cpuinfo").splitlines()
     names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
     blas = [pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"]
+    blas.sort(key=lambda pool: "numpy" not in pool["filepath"])  # SciPy brings its own.
     return {
         "cpu": names[0] if names else platform.processor(),
         "target": target_key(schedlib.resolve_target(target)),

@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 from statistics import geometric_mean, median
 from unittest import mock
@@ -42,7 +41,7 @@ FUNCTIONS = {
 
 
 def tune_stock(name, folder):
-    """Never returns. All is at its default but the time-out, which the builder's imports use up."""
+    """Until its space runs out. The time-out is raised, since the builder's imports use it up."""
     builder = ms.builder.LocalBuilder(timeout_sec=300)
     ms.tune_tir(FUNCTIONS[name][0], TARGET, folder, 10**6, builder=builder, seed=1)
 
@@ -55,10 +54,12 @@ def tune_stock_for(seconds, name, folder):
         stdout=subprocess.DEVNULL,
         start_new_session=True,
     )
-    with suppress(psutil.TimeoutExpired):
-        raise RuntimeError(f"Stock MetaSchedule ended early, with status {process.wait(seconds)}")
-    os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+    try:
+        if status := process.wait(seconds):
+            raise RuntimeError(f"Stock MetaSchedule failed, with status {status}")
+    except psutil.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
 
 
 def time_checked(name, mods):
