@@ -14,6 +14,8 @@ _PANEL_SHARE = 0.5
 _STREAMS = 16
 # Elements that are read before a prefetcher catches up.
 _RUN_UP = 64
+# Where two threads write parts of one row, each one's prefetcher takes lines from the other.
+_SEAM_CYCLES = 100
 
 
 @dataclass(frozen=True)
@@ -142,7 +144,9 @@ class Blocking:
                 matrices * matrix + rest // down * column(panels) + rest % down * task_cycles(*task)
             )
             first_wait = panels * self._panel_bytes / MEMORY_BYTES if self.prefetch else 0
-            return busy + first_wait
+            shares_rows = across > 1 and batch < self.threads and not view.is_turned
+            seams = volume(view.outer_rows) * view.rows if shares_rows else 0
+            return busy + first_wait + seams * _SEAM_CYCLES
 
         row_options = _parts(self._row_steps)
         if view.blocked_row and not view.blocked_row.is_static:

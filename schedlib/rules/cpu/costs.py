@@ -68,14 +68,14 @@ class Kernel:
         """Accumulators, one side of the tile's operands held, and the other passing through."""
         view, vectors = self.view, self.vectors(tile_n)
         outputs = len(view.stage.writes)
-        held = len(view.panels) * vectors if tile_m > 1 else 0
+        panels = max(len(view.panels), self._values) if view.panels else 0
+        held = panels * vectors if tile_m > 1 else 0
+        passing = min(max(len(view.operands) - len(view.panels), self._values), tile_m)
         if self.dot:
-            held = min(held, len(view.strips) * tile_m)
-        passing = min(max(len(view.operands) - len(view.panels), 1), tile_m)
+            held = min(held, len(view.panels) * vectors, len(view.strips) * tile_m)
         fused = "fma" in self.cpu.features or self.cpu.architecture == "aarch64"
         products = int((outputs == 1 and self._multiplications > 1) or not fused)
-        # With several outputs, a term usually derives one more value from each side.
-        derived = vectors if outputs > 1 else 0
+        derived = vectors if outputs > 1 and (self.dot or tile_m == 1) else 0
         # ARM multiplies by a register's lane, so LLVM loads several rows ahead.
         ahead = 2 if "neon" in self.cpu.features else 0
         # LLVM keeps what one step of a window shares with the next.
@@ -91,7 +91,9 @@ class Kernel:
             count = (tile_m if by_row else 1) * (vectors if by_column else 1) * cost
             loads += count
             friction += count * (VECTOR_FRICTION if by_column or self.dot else SCALAR_FRICTION)
-        arithmetic = tile_m * vectors * self._multiplications / PORTS
+        sides = ((tile_m, self.view.strips), (vectors, self.view.panels))
+        derived = sum(count * max(self._values - len(side), 0) for count, side in sides if side)
+        arithmetic = (tile_m * vectors * self._multiplications + derived) / PORTS
         issue = 0 if "neon" in self.cpu.features else (arithmetic * PORTS + loads) / ISSUE_WIDTH
         step = max(arithmetic, loads / PORTS, issue, FMA_LATENCY) + friction + LOOP_OVERHEAD
         if self._wastes_cache(tile_m, vectors):
@@ -164,6 +166,11 @@ class Kernel:
         return multiplications(self.view.stage) * (
             3 if "int" in self.view.stage.writes[0].dtype else 1
         )
+
+    @cached_property
+    def _values(self) -> int:
+        """With several outputs, each product takes its own from each side, loaded or derived."""
+        return min(self._multiplications, 3) if len(self.view.stage.writes) > 1 else 1
 
     @cached_property
     def _steps(self) -> float:
