@@ -76,8 +76,8 @@ class Kernel:
         fused = "fma" in self.cpu.features or self.cpu.architecture == "aarch64"
         products = int((outputs == 1 and self._multiplications > 1) or not fused)
         derived = vectors if outputs > 1 and (self.dot or tile_m == 1) else 0
-        # ARM multiplies by a register's lane, so LLVM loads several rows ahead.
-        ahead = 2 if "neon" in self.cpu.features else 0
+        # LLVM loads rows ahead on ARM, which multiplies by a lane, and for several outputs.
+        ahead = 2 * ("neon" in self.cpu.features) + 2 * (outputs > 1 and tile_m > 2)
         # LLVM keeps what one step of a window shares with the next.
         overlap = tile_m * vectors // 2 if view.windows else 0
         extra = products + derived + ahead + overlap
