@@ -1,4 +1,4 @@
-"""`schedlib.space` and our loader with TVM's own tuner, builder, runner, search and database."""
+"""`schedlib.space` and our loader with TVM's own tuner, runner, search and database."""
 
 import logging
 import tempfile
@@ -17,8 +17,7 @@ import schedlib
 
 def test_tune_tir_with_our_space_and_load_what_it_wrote(tmp_path):
     func = matmul(24, 32, 16)
-    # The stock builder's workers spend most of its default 30 s on imports.
-    builder = ms.builder.LocalBuilder(max_workers=1, timeout_sec=300)
+    builder = BuildInProcess(tmp_path)
     strategy = ms.search_strategy.EvolutionarySearch(population_size=16, init_min_unmeasured=4)
     space = schedlib.space("dense", HOST, packed=True)
     database = ms.tune_tir(
@@ -38,7 +37,7 @@ def test_tune_tir_with_our_space_and_load_what_it_wrote(tmp_path):
 
 @derived_object
 class BuildInProcess(ms.builder.PyBuilder):
-    """Spares a second start of the stock builder."""
+    """The stock builder's workers spend about a minute on imports."""
 
     def __init__(self, folder):
         self.folder = folder
