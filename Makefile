@@ -8,7 +8,7 @@ demo: $(VENV)/.installed
 	$(BIN)/schedlib demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 test-gpu: $(VENV)/.installed-dev $(VENV)/.installed-gpu
 	$(BIN)/pytest -m gpu

@@ -13,3 +13,8 @@ pytest.register_assert_rewrite("support")
 def registry(monkeypatch):
     """Schedules that a test registers are gone after it."""
     monkeypatch.setattr("schedlib.rules.registry._registered", {})
+
+
+def pytest_collection_modifyitems(items):
+    """The tuning tests are the longest. Started last, they would leave one worker idle."""
+    items.sort(key=lambda item: item.path.parent.name != "tuning")
