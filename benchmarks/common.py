@@ -102,7 +102,7 @@ def machine(target=None):
     }
 
 
-def report(name, rows, means=(), target=None):
+def report(name, rows, means=(), target=None, **facts):
     """Print the rows, with the geometric mean and minimum of some columns, and save them."""
     summary = {
         column: {"geometric mean": geometric_mean(values), "minimum": min(values)}
@@ -115,7 +115,7 @@ def report(name, rows, means=(), target=None):
     )
     for column, figures in summary.items():
         print(f"{column}: " + ", ".join(f"{key} {value:.2f}" for key, value in figures.items()))
-    result = {"machine": machine(target), "summary": summary, "rows": rows}
+    result = {"machine": machine(target) | facts, "summary": summary, "rows": rows}
     print(result["machine"])
     RESULTS.mkdir(exist_ok=True)
     rounded = json.loads(json.dumps(result), parse_float=lambda text: float(f"{float(text):.4g}"))

@@ -20,6 +20,7 @@ from schedlib.pipeline.report import Report
 from schedlib.rules.registry import check_knob_names, find_schedulers
 from schedlib.target.resolve import (
     TargetLike,
+    keys_that_suit,
     names_its_cpu,
     resolve_remote_target,
     resolve_target,
@@ -194,7 +195,7 @@ def _target_to_load(wanted: TargetLike, work_dir: WorkDir) -> Target:
     if len(stored) == 1:
         return resolve_target(stored[0])
     here = resolve_target()
-    if stored and target_key(here) not in stored:
+    if stored and not set(keys_that_suit(target_key(here))) & set(stored):
         raise SchedlibError(
             f"{work_dir.path} holds several targets, and none is this machine. "
             f"Give one as target: {'; '.join(stored)}."

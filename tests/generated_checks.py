@@ -11,8 +11,9 @@ import warnings
 
 import numpy as np
 import tvm
-from cuda_checks import Kernels
+from gpu_kernels import Kernels
 from relax_programs import Graph
+from simt import emulate
 from support import TARGETS, poison, run_model
 from te_programs import Program
 
@@ -94,7 +95,7 @@ def check_cuda_program(chance, say=print):
         mod = schedlib.apply_schedule(program.func.with_attr("tirx.noalias", True), target=target)
     if any(value.data.size for value in program.outputs):
         inputs = [value.data.astype(value.dtype, order="C") for value in program.inputs]
-        for got in Kernels(mod, target).emulate(inputs):
+        for got in emulate(Kernels(mod, target), inputs):
             compare(got, [value.data for value in program.outputs], program, 1)
 
 

@@ -80,7 +80,11 @@ def assert_close(got, wanted, tolerance=None):
     if got.dtype.kind in "biu":
         np.testing.assert_array_equal(got, wanted)
     else:
-        tolerance = tolerance or {2: 2e-2, 4: 2e-5, 8: 1e-12}[got.dtype.itemsize]
+        got = got.astype("float32") if (is_bfloat := got.dtype.kind == "V") else got
+        wanted = wanted.astype("float32") if wanted.dtype.kind == "V" else wanted
+        tolerance = (
+            tolerance or is_bfloat * 2e-2 or {2: 2e-2, 4: 2e-5, 8: 1e-12}[got.dtype.itemsize]
+        )
         scale = max(1, np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
         np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance * scale)
 

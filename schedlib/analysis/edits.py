@@ -8,6 +8,8 @@ from tvm import ir, s_tir, tirx
 
 from schedlib.analysis.ir import dtype_of, statements
 
+Place = Callable[..., tuple[ir.Var, list[Any]]]
+
 
 def rewrite(
     node: Any,
@@ -24,6 +26,21 @@ def rewrite(
 
 def substitute(node: Any, values: Mapping[ir.Var, Any]) -> Any:
     return rewrite(node, ir.Var, lambda var: values.get(var, var)) if values else node
+
+
+def move_accesses(node: Any, places: Mapping[ir.Var, Place]) -> Any:
+    """`node` with each load and store of some buffers sent to `place(*indices)`."""
+
+    def move(access: Any) -> Any:
+        is_load = isinstance(access, ir.TensorLoad)
+        if (place := places.get(access.source if is_load else access.buffer)) is None:
+            return access
+        buffer, indices = place(*access.indices)
+        if is_load:
+            return tirx.BufferLoad(buffer, indices)
+        return tirx.BufferStore(buffer, access.value, indices)
+
+    return rewrite(node, (ir.TensorLoad, tirx.BufferStore), move)
 
 
 def constant_like(expr: ir.Expr, value: float) -> ir.Expr:

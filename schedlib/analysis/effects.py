@@ -1,5 +1,6 @@
 """What evaluating an expression can do besides giving its value: take long, fault, or write."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,6 +54,19 @@ def branches(node: ir.Expr) -> tuple[ir.Expr, ir.Expr, ir.Expr] | None:
     if isinstance(node, tirx.Select):
         return node.condition, node.true_value, node.false_value
     return (node.args[0], node.args[1], node.args[2]) if op_name(node) == "if_then_else" else None
+
+
+def guarded_load(value: ir.Expr) -> tuple[list[ir.Expr], ir.TensorLoad] | None:
+    """(conditions, load), if a value is one load where its indices allow, and zero elsewhere."""
+    conditions = []
+    while op_name(value) == "if_then_else":
+        condition, value, otherwise = value.args
+        is_zero = isinstance(otherwise, tirx.IntImm | tirx.FloatImm) and otherwise.value == 0
+        if not is_zero or math.copysign(1, otherwise.value) < 0 or find(condition, ir.TensorLoad):
+            return None
+        conditions.append(condition)
+    is_load = isinstance(value, ir.TensorLoad) and not find(value.indices, ir.TensorLoad)
+    return (conditions, value) if is_load else None
 
 
 def unconditional_loads(expressions: Sequence[ir.Expr]) -> list[ir.TensorLoad]:

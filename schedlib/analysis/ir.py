@@ -46,6 +46,14 @@ def op_name(node: Any) -> str:
     return str(node.op.name).partition(".")[2] if is_op_call else ""
 
 
+def flat_offset(load: ir.TensorLoad) -> ir.Expr:
+    """In elements, of a buffer without strides."""
+    offset, *indices = load.indices
+    for index, extent in zip(indices, list(load.source.ty.shape)[1:], strict=True):
+        offset = offset * extent + index
+    return offset
+
+
 def conjuncts(condition: ir.Expr) -> list[ir.Expr]:
     if isinstance(condition, tirx.And):
         return conjuncts(condition.a) + conjuncts(condition.b)

@@ -19,12 +19,15 @@ def can_spread_over_lanes(stage: Stage) -> bool:
 
 
 def can_share_among_threads(stage: Stage) -> bool:
+    """For other types TVM shuffles no registers, and assumes that a warp runs in lock step."""
+    is_shuffled = all(w.element_bytes >= 4 or w.dtype == "float16" for w in stage.writes)
+    return is_shuffled and has_known_reducer(stage)
+
+
+def has_known_reducer(stage: Stage) -> bool:
     """TVM knows one sum, maximum or minimum, or two sums, each from its identity."""
     parts, starts = split_updates(stage.block.body) or [], statements(stage.block.init)
     steps = updates(stage.block.body) or []
-    # For other types it shuffles no registers, and assumes that a warp runs in lock step.
-    if any(write.element_bytes < 4 and write.dtype != "float16" for write in stage.writes):
-        return False
     if not all(is_own(step.value.a, step) for step in steps[: len(parts)]):
         return False
     if len(statements(stage.block.body)) != (1 if len(parts) == 1 else 4):
@@ -70,17 +73,23 @@ def families_of(stage: Stage) -> tuple[str, ...]:
     return ("dense", "conv") if is_pointwise else ("dense",)
 
 
-def product_types(stage: Stage) -> tuple[str, str, str] | None:
-    """(left, right, sum), if a stage is exactly `sum + cast(left) * cast(right)`, from zero."""
+def sums_from_zero(stage: Stage) -> bool:
+    """Whether a stage is exactly `sum + term`, from zero."""
     body, init = stage.block.body, stage.block.init
     if not isinstance(body, tirx.BufferStore) or not isinstance(init, tirx.BufferStore):
-        return None
-    if not isinstance(body.value, tirx.Add) or not isinstance(body.value.b, tirx.Mul):
+        return False
+    from_zero = isinstance(init.value, tirx.IntImm | tirx.FloatImm) and init.value.value == 0
+    return from_zero and isinstance(body.value, tirx.Add) and is_own(body.value.a, body)
+
+
+def product_types(stage: Stage) -> tuple[str, str, str] | None:
+    """(left, right, sum), if a stage is exactly `sum + cast(left) * cast(right)`, from zero."""
+    body = stage.block.body
+    if not sums_from_zero(stage) or not isinstance(body.value.b, tirx.Mul):
         return None
     factors = [body.value.b.a, body.value.b.b]
     loads = [factor.value if isinstance(factor, tirx.Cast) else factor for factor in factors]
-    from_zero = isinstance(init.value, tirx.IntImm | tirx.FloatImm) and init.value.value == 0
-    if not from_zero or not all(isinstance(load, ir.TensorLoad) for load in loads):
+    if not all(isinstance(load, ir.TensorLoad) for load in loads):
         return None
     return dtype_of(loads[0]), dtype_of(loads[1]), dtype_of(body.buffer)
 

@@ -21,6 +21,23 @@ PREFETCH = "schedlib.prefetch"
 PACK = "schedlib.pack"
 # On a block: its integer sums may use saturating instructions.
 SATURATE = "schedlib.saturate"
+# On the loop over a GPU tile's depth: its body fetches and multiplies. Keep so many tiles at once.
+STAGES = "schedlib.stages"
+# On that loop too: its products run in the background, as `wgmma`'s do.
+BACKGROUND = "schedlib.background"
+# On the loop inside it: load each step's fragments while the step before multiplies.
+LOAD_AHEAD = "schedlib.load_ahead"
+# On a loop that fetches a tile: how. "async" and "copy" promise that the lanes of each vector load
+# aligned neighbours, or else are all zero. "compute" promises nothing.
+FETCH = "schedlib.fetch"
+# On a loop within that one: what its steps load become neighbours in shared memory.
+PATCH = "schedlib.patch"
+# On a loop: it stores into shared memory for other threads, so it needs a barrier on either side.
+EXCHANGE = "schedlib.exchange"
+# On a loop that stores a shared tile: XOR its rows' 16-byte chunks across the banks.
+SWIZZLE = "schedlib.swizzle"
+# On such a loop: leave so many elements between the tile's rows.
+PADDING = "schedlib.padding"
 # On the root block: the schedule and knobs that made this trace, as JSON.
 RECIPE = "schedlib.recipe"
 
@@ -30,6 +47,9 @@ CONSTANTS = "schedlib.constants"
 PACKED = "schedlib.packed"
 # On a function: its row of `explain`, as JSON.
 OUTCOME = "schedlib.outcome"
+
+# A call on two elements' addresses: the bytes from one to the other, once tiles are laid out.
+DISTANCE = "schedlib.distance"
 
 # A buffer's scope, before a position: the buffer is what that parameter held at the call.
 EARLIER = "global.earlier"

@@ -13,11 +13,12 @@ import schedlib
 from schedlib.base.environment import thread_count, usable_cores
 from schedlib.base.errors import SchedlibError
 from schedlib.base.text import format_table
+from schedlib.target import nvrtc
 from schedlib.target.cpu import cpu_of
 from schedlib.target.resolve import is_cpu, target_key
 from schedlib.tuning.tracker import Tracker
 
-_CROSS_COMPILERS = ("aarch64-linux-gnu-gcc", "arm-linux-gnueabihf-gcc", "nvcc")
+_CROSS_COMPILERS = ("aarch64-linux-gnu-gcc", "arm-linux-gnueabihf-gcc")
 
 
 def doctor(options: argparse.Namespace) -> None:
@@ -44,6 +45,14 @@ def _findings(options: argparse.Namespace) -> Iterator[tuple[str, str]]:
         yield compiler, shutil.which(compiler) or "not found"
     gpu = tvm.cuda(0)
     yield "GPU", f"{gpu.device_name}, compute {gpu.compute_version}" if gpu.exist else "none found"
+    try:
+        version, chips = nvrtc.version_and_chips()
+        if target.kind.name == "cuda" or gpu.exist:
+            cuda = target if target.kind.name == "cuda" else schedlib.resolve_target("cuda")
+            nvrtc.check_chip(str(cuda.attrs["arch"]))
+        yield "NVRTC", f"{version}, for sm_{min(chips)} to sm_{max(chips)}; {nvrtc.find_headers()}"
+    except SchedlibError as error:
+        yield "NVRTC", str(error)
     try:
         tracker = Tracker(options.rpc_tracker, "any")
         keys = ", ".join(sorted(key for key, _ in tracker.servers())) or "none"

@@ -22,6 +22,7 @@ from schedlib.database.records import Record
 from schedlib.database.workloads import Workload, digest_of, key_of, read_workload
 from schedlib.intrinsics import require
 from schedlib.rules.recipe import new_schedule
+from schedlib.target.resolve import keys_that_suit
 
 WORKLOADS = "database_workload.json"
 RECORDS = "database_tuning_record.json"
@@ -81,7 +82,8 @@ class WorkDir:
         return list(groups.values())
 
     def records_for(self, func: tirx.PrimFunc, target: str) -> list[Record]:
-        return [r for r in self._records.get(key_of(func), []) if r.target == target]
+        suited = keys_that_suit(target)
+        return [r for r in self._records.get(key_of(func), []) if r.target in suited]
 
     def line_of(self, record: Record) -> Line:
         return self.record_file.reread(record.number, record.offset)

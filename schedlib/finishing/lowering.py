@@ -3,7 +3,7 @@
 from tvm import ir, s_tir, tirx
 
 from schedlib.analysis.edits import rewrite
-from schedlib.analysis.ir import find, op_name, static
+from schedlib.analysis.ir import find, flat_offset, op_name, static
 
 _HIDDEN = "schedlib.guard"
 
@@ -18,6 +18,34 @@ def to_plain_loops(func: tirx.PrimFunc, compact: bool = True) -> tirx.PrimFunc:
     if compact:
         func = _compacted(func)
     return run_passes(func, passes.LowerMatchBuffer(), passes.LowerOpaqueBlock())
+
+
+def to_plain_kernels(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """The same for a GPU. Each kernel is left with one variable for each of its thread indices."""
+    passes = s_tir.transform
+    func = run_passes(
+        func,
+        passes.LowerInitBlock(),
+        passes.PlanAndUpdateBufferAllocationLocation(),
+        passes.ConvertBlocksToOpaque(),
+        passes.LiftThreadBinding(),
+    )
+    steps = passes.UnifyThreadBinding(), passes.LowerMatchBuffer(), passes.LowerOpaqueBlock()
+    return run_passes(_compacted(func), *steps, passes.StmtSimplify())
+
+
+def addresses_as_pointers(body: tirx.Stmt) -> tirx.Stmt:
+    """An intrinsic reaches on from the address of one element, which TVM takes for no access.
+
+    It would cut a fragment down to that element. It leaves the buffer of an `access_ptr` whole.
+    """
+
+    def pointer(call: ir.Call) -> ir.Expr:
+        if op_name(call) != "address_of" or (load := call.args[0]).source.scope() != "local":
+            return call
+        return load.source.access_ptr("w", offset=flat_offset(load), extent=1)
+
+    return rewrite(body, ir.Call, pointer)
 
 
 def _compacted(func: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -5,9 +5,10 @@ Traces name them, so a name must keep its meaning in every later release.
 
 from tvm.s_tir import TensorIntrin
 
-from schedlib.intrinsics import cuda
+from schedlib.intrinsics import cuda, retired
 
-_DEFINITIONS = cuda.definitions()  # Each makes a (description, implementation) when it is called.
+# Each makes a (description, implementation) when it is called.
+_DEFINITIONS = cuda.definitions() | retired.definitions()
 
 
 def register_intrinsics() -> None:

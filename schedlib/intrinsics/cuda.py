@@ -1,8 +1,11 @@
-"""dp4a, `cp.async`, and the tensor cores' `mma.sync` on 16×16 tiles.
+"""dp4a, and the tensor cores: `mma.sync` by warps, and Hopper's `wgmma` by groups of four warps.
 
-A tile in "local" scope is a fragment: each lane of the warp keeps its own few elements at the
-start of the tile's first row. Only these intrinsics touch such a tile, so they need agree only
-with each other. Once loops are unrolled every index is a constant, and nvcc drops the rest.
+A tile in "local" scope is a fragment: each lane keeps its own few elements at the start of the
+tile's first row, and 16-bit sums as float32. Only these intrinsics touch such a tile, so they need
+agree only with each other. Once loops are unrolled every index is a constant, and the compiler
+drops the rest.
+
+Shared memory is reached by the addresses of elements, so that finishing may lay it out freely.
 """
 
 from collections.abc import Callable
@@ -11,149 +14,167 @@ from itertools import product
 from typing import Any
 
 from tvm import ir, tirx
-from tvm.script import tirx as T
 
-from schedlib.analysis.edits import sequence
 from schedlib.analysis.ir import bytes_of
-from schedlib.intrinsics import cuda_source as ptx
-from schedlib.intrinsics.frame import Operand, define
+from schedlib.base import marks
+from schedlib.intrinsics import ptx
+from schedlib.intrinsics.frame import Operand, Pair, define
+from schedlib.target.gpu import DYNAMIC_SHARED, WARP
 
-SHARED = "shared.dyn"
-TILE = 16
-COPY_BYTES = 16
-_TILE_ROW_BYTES = 32
-_BYTES = ("int8", "uint8")
-MMA_TYPES = [
-    *((a, b, "int32") for a, b in product(_BYTES, _BYTES)),
-    ("float16", "float16", "float32"),
-    ("float16", "float16", "float16"),
-]
-COPY_TYPES = (*_BYTES, "float16", "float32")
-Pair = tuple[tirx.PrimFunc, tirx.PrimFunc]
+TILE = 16  # the side of a warp's tile
+WARPGROUP_ROWS, WARPGROUP_COLUMNS = 64, (16, 32, 64, 128, 256)
+_DEPTH_BYTES, _PANEL_BYTES = 32, 128
+_BYTES, _HALVES = ("int8", "uint8"), ("float16", "bfloat16")
+# (left, right, sum)
+INTEGER_TYPES = tuple(product(_BYTES, _BYTES, ["int32"]))
+TENSOR_TYPES = (*INTEGER_TYPES, *((t, t, total) for t in _HALVES for total in (t, "float32")))
 
 
-def name(kind: str, *parts: str) -> str:
-    return ".".join(["schedlib.cuda", kind, *parts])
+def name(kind: str, *parts: object) -> str:
+    return ".".join(["schedlib.cuda", kind, *map(str, parts)])
 
 
-def mma_depth(dtype: str) -> int:
-    return _TILE_ROW_BYTES // bytes_of(dtype)
+def tensor_depth(dtype: str) -> int:
+    return _DEPTH_BYTES // bytes_of(dtype)
 
 
 def definitions() -> dict[str, Callable[[], Pair]]:
-    table: dict[str, Callable[[], Pair]] = {}
-    for a, b, c in MMA_TYPES:
-        table[name("mma", a, b, c)] = partial(_mma, a, b, c, False)
-        table[name("load", a)] = partial(_load, a, False)
-        table[name("zero", c)] = partial(_zero, c)
-        table[name("store", c)] = partial(_store, c)
-        if c == "int32":
-            table[name("mma_saturating", a, b, c)] = partial(_mma, a, b, c, True)
-            table[name("dp4a", a, b)] = partial(_dp4a, a, b)
-    table[name("load_transposed", "float16")] = partial(_load, "float16", True)
-    return table | {name("cp_async", dtype): partial(_cp_async, dtype) for dtype in COPY_TYPES}
+    """Each intrinsic is named by its maker and that maker's arguments."""
+    both = (False, True)
+    rows: list[tuple[Any, ...]] = [(dp4a, a, b) for a, b, _ in INTEGER_TYPES]
+    for a, b, c in TENSOR_TYPES:
+        # Only integers saturate, and only 16-bit operands can be read transposed.
+        saturating, transposed = (both, [False]) if c == "int32" else ([False], both)
+        rows += [(load_fragment, a, *rest) for rest in product((0, 1), transposed)]
+        rows += [(warp_product, a, b, c, saturate) for saturate in saturating]
+        variants = product(saturating, WARPGROUP_COLUMNS, transposed, transposed)
+        rows += [(warpgroup_product, a, b, c, *rest) for rest in variants]
+        for tile in [(TILE, TILE), *product([WARPGROUP_ROWS], WARPGROUP_COLUMNS)]:
+            rows += [(clear_sums, c, *tile), *((store_sums, c, *tile, turned) for turned in both)]
+    return {name(maker.__name__, *rest): partial(maker, *rest) for maker, *rest in rows}
 
 
-def _dp4a(a: str, b: str) -> Pair:
+def dp4a(a: str, b: str) -> Pair:
     def element(z: Any, x: Any, y: Any, k: Any) -> tirx.Stmt:
         return tirx.BufferStore(z, z[0] + x[k].astype("int32") * y[k].astype("int32"), [0])
 
+    def run(z: Any, x: Any, y: Any) -> tirx.Stmt:
+        return ptx.dp4a(a, b)(z.access_ptr("rw"), x.access_ptr("r"), y.access_ptr("r"))
+
     operands = [Operand((1,), "int32", "local"), *(Operand((4,), t, "local") for t in (a, b))]
-    return define(operands, "R", [4], element, partial(_call_on_pointers, ptx.dp4a(a, b)))
+    return define(operands, "R", [4], element, run)
 
 
-def _cp_async(dtype: str) -> Pair:
-    count = COPY_BYTES // bytes_of(dtype)
-    return define(
-        [Operand((count,), dtype, SHARED), Operand((count,), dtype, "global")],
-        "S",
-        [count],
-        lambda to, source, i: tirx.BufferStore(to, source[i], [i]),
-        lambda to, source: _call(ptx.CP_ASYNC, to.access_ptr("w"), source.access_ptr("r")),
-    )
+def load_fragment(dtype: str, side: int, transposed: bool) -> Pair:
+    """A's four 8×8 matrices go down and then along the depth. B's go along the depth first."""
+    shape = (TILE, tensor_depth(dtype))
 
-
-def _mma(a: str, b: str, c: str, saturate: bool) -> Pair:
-    def element(z: Any, x: Any, y: Any, i: Any, j: Any, k: Any) -> tirx.Stmt:
-        return tirx.BufferStore(z, z[i, j] + x[i, k].astype(c) * y[j, k].astype(c), [i, j])
-
-    def run(*buffers: ir.Var) -> tirx.Stmt:
-        return _in_each_lane(lambda _: _call_on_pointers(ptx.mma(a, b, c, saturate), *buffers))
-
-    depth = mma_depth(a)
-    operands = [
-        Operand((TILE, TILE), c, "local"),
-        *(Operand((TILE, depth), t, "local") for t in (a, b)),
-    ]
-    return define(operands, "SSR", [TILE, TILE, depth], element, run)
-
-
-def _load(dtype: str, transposed: bool) -> Pair:
     def element(fragment: Any, tile: Any, i: Any, j: Any) -> tirx.Stmt:
         return tirx.BufferStore(fragment, tile[i, j], [j, i] if transposed else [i, j])
 
-    def run(fragment: Any, tile: Any) -> tirx.Stmt:
-        def load(lane: Any) -> tirx.Stmt:
-            row, half = (
-                (lane // 16 * 8 + lane % 8, lane // 8 % 2)
-                if transposed
-                else (lane % 16, lane // 16)
-            )
-            offset = row * tile.ty.strides[0] * bytes_of(dtype) + half * 16
-            return _call(
-                ptx.ldmatrix(transposed), fragment.access_ptr("w"), tile.access_ptr("r"), offset
-            )
+    def run(fragment: Any, tile: Any, lane: Any) -> tirx.Stmt:
+        down_first = (lane % 16, lane // 16)
+        row, half = down_first if side == transposed else (lane // 16 * 8 + lane % 8, lane // 8 % 2)
+        start = _at(tile, row, half * (shape[1] // 2))
+        return ptx.load_matrices(transposed)(_at(fragment), start)
 
-        return _in_each_lane(load)
-
-    shape = (TILE, mma_depth(dtype))
-    return define(
-        [Operand(shape, dtype, "local"), Operand(shape, dtype, SHARED)], "SS", shape, element, run
-    )
+    operands = [Operand(shape, dtype, "local"), Operand(shape, dtype, DYNAMIC_SHARED)]
+    return define(operands, "SS", shape, element, in_each_lane(TILE, run))
 
 
-def _zero(dtype: str) -> Pair:
-    zero = tirx.const(0, dtype)
-    return define(
-        [Operand((TILE, TILE), dtype, "local")],
-        "SS",
-        [TILE, TILE],
-        lambda z, i, j: tirx.BufferStore(z, zero, [i, j]),
-        lambda z: _in_each_lane(
-            lambda _: sequence([tirx.BufferStore(z, zero, [0, e]) for e in range(8)])
-        ),
-    )
+def warp_product(a: str, b: str, c: str, saturate: bool) -> Pair:
+    def run(z: Any, x: Any, y: Any, _lane: Any) -> tirx.Stmt:
+        return ptx.warp_product(a, b, c, saturate)(_at(z), _at(x), _at(y))
+
+    return tile_product((a, b, c), (TILE, TILE), "local", (False, False), run)
 
 
-def _store(dtype: str) -> Pair:
-    def run(tile: Any, z: Any) -> tirx.Stmt:
-        def place(lane: Any, e: int) -> list[Any]:
-            return [lane // 4 + e // 2 % 2 * 8, lane % 4 * 2 + e % 2 + e // 4 * 8]
+def warpgroup_product(a: str, b: str, c: str, saturate: bool, columns: int, *flags: bool) -> Pair:
+    transposed = (flags[0], flags[1])
 
-        return _in_each_lane(
-            lambda lane: sequence(
-                [tirx.BufferStore(tile, z[0, e], place(lane, e)) for e in range(8)]
-            )
+    def describe(tile: Any, is_transposed: bool) -> ir.Expr:
+        panel = _PANEL_BYTES // bytes_of(a)
+        across = panel if is_transposed and tile.ty.shape[1] > panel else 0
+        to = partial(tirx.call_pure_extern, "int32", marks.DISTANCE, _at(tile))
+        return ptx.DESCRIBE_TILE.value(
+            "uint64", _at(tile), to(_at(tile, 0, across)), to(_at(tile, 8))
         )
 
-    return define(
-        [Operand((TILE, TILE), dtype, SHARED), Operand((TILE, TILE), dtype, "local")],
-        "SS",
-        [TILE, TILE],
-        lambda tile, z, i, j: tirx.BufferStore(tile, z[i, j], [i, j]),
-        run,
-    )
+    def run(z: Any, x: Any, y: Any, _lane: Any) -> tirx.Stmt:
+        multiply = ptx.warpgroup_product(a, b, c, saturate, columns, transposed)
+        return multiply(_at(z), *map(describe, (x, y), transposed))
+
+    return tile_product((a, b, c), (WARPGROUP_ROWS, columns), DYNAMIC_SHARED, transposed, run)
 
 
-def _in_each_lane(body: Callable[[ir.Var], tirx.Stmt]) -> tirx.Stmt:
-    lane = ir.Var("lane", "int32")
-    thread = tirx.IterVar(None, ir.Var("thread", "int32"), tirx.IterVar.ThreadIndex, "threadIdx.x")
-    return tirx.For(lane, 0, 32, tirx.ForKind.THREAD_BINDING, body(lane), thread)
+def clear_sums(dtype: str, rows: int, columns: int) -> Pair:
+    def element(z: Any, i: Any, j: Any) -> tirx.Stmt:
+        return tirx.BufferStore(z, tirx.const(0, dtype), [i, j])
+
+    def run(z: Any, _lane: Any) -> tirx.Stmt:
+        return _unrolled(columns // 2, lambda i: ptx.clear_sum(dtype)(_at(z), i))
+
+    shape = (rows, columns)
+    return define([Operand(shape, dtype, "local")], "SS", shape, element, in_each_lane(rows, run))
 
 
-def _call_on_pointers(function: ptx.DeviceFunction, sums: ir.Var, *operands: ir.Var) -> tirx.Stmt:
-    return _call(function, sums.access_ptr("rw"), *(x.access_ptr("r") for x in operands))
+def store_sums(dtype: str, rows: int, columns: int, turned: bool) -> Pair:
+    """A lane holds two neighbours of two rows in each eight columns. A warp holds 16 rows."""
+    order, count = (-1, 1) if turned else (1, 2)
+
+    def element(tile: Any, z: Any, i: Any, j: Any) -> tirx.Stmt:
+        return tirx.BufferStore(tile, z[i, j], [i, j][::order])
+
+    def run(tile: Any, z: Any, lane: Any) -> tirx.Stmt:
+        def store(i: Any) -> tirx.Stmt:
+            row = lane // WARP * TILE + i // 2 % 2 * 8 + lane % WARP // 4
+            column = i // 4 * 8 + lane % 4 * 2 + i % 2
+            return ptx.store_sums(dtype, count)(_at(tile, *[row, column][::order]), _at(z), i)
+
+        return _unrolled(columns // 2 // count, lambda step: store(step * count))
+
+    shape = (rows, columns)
+    operands = [Operand(shape[::order], dtype, DYNAMIC_SHARED), Operand(shape, dtype, "local")]
+    return define(operands, "SS", shape, element, in_each_lane(rows, run))
 
 
-def _call(function: ptx.DeviceFunction, *arguments: Any) -> tirx.Stmt:
-    return tirx.Evaluate(T.cuda.func_call(function.name, *arguments, source_code=function.source))
+def tile_product(
+    types: tuple[str, str, str],
+    tile: tuple[int, int],
+    scope: str,
+    transposed: tuple[bool, bool],
+    run: Callable[..., tirx.Stmt],
+) -> Pair:
+    (a, b, c), (left, right) = types, (-1 if flag else 1 for flag in transposed)
+
+    def element(z: Any, x: Any, y: Any, i: Any, j: Any, k: Any) -> tirx.Stmt:
+        term = x[(i, k)[::left]].astype(c) * y[(j, k)[::right]].astype(c)
+        return tirx.BufferStore(z, z[i, j] + term, [i, j])
+
+    operands = [
+        Operand(tile, c, "local"),
+        Operand((tile[0], tensor_depth(a))[::left], a, scope),
+        Operand((tile[1], tensor_depth(a))[::right], b, scope),
+    ]
+    return define(operands, "SSR", [*tile, tensor_depth(a)], element, in_each_lane(tile[0], run))
+
+
+def in_each_lane(rows: int, run: Callable[..., tirx.Stmt]) -> Callable[..., tirx.Stmt]:
+    """`run(*buffers, lane)` by the threads that share a tile of so many rows."""
+
+    def implementation(*buffers: ir.Var) -> tirx.Stmt:
+        lane, tag = ir.Var("lane", "int32"), "threadIdx.x"
+        thread = tirx.IterVar(None, ir.Var("thread", "int32"), tirx.IterVar.ThreadIndex, tag)
+        lanes = rows // TILE * WARP
+        return tirx.For(lane, 0, lanes, tirx.ForKind.THREAD_BINDING, run(*buffers, lane), thread)
+
+    return implementation
+
+
+def _unrolled(count: int, body: Callable[[ir.Var], tirx.Stmt]) -> tirx.Stmt:
+    step = ir.Var("i", "int32")
+    return tirx.For(step, 0, count, tirx.ForKind.UNROLLED, body(step))
+
+
+def _at(tile: ir.Var, row: Any = 0, column: Any = 0) -> ir.Expr:
+    return tirx.address_of(tirx.BufferLoad(tile, [row, column]))

@@ -8,6 +8,7 @@ from tvm import ir, s_tir, tirx
 from schedlib.analysis.ir import find
 
 Body = Callable[..., tirx.Stmt]
+Pair = tuple[tirx.PrimFunc, tirx.PrimFunc]  # (description, implementation)
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ def define(
     extents: Sequence[int],
     element: Body,
     implementation: Body,
-) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
+) -> Pair:
     """An intrinsic that writes its first operand.
 
     `axes` has an S or an R for each of `extents`. `element(*buffers, *indices)` is the store that

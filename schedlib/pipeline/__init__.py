@@ -19,6 +19,7 @@ from schedlib.pipeline.modules import select, unscheduled_only, with_functions
 from schedlib.pipeline.outcomes import Loader, Outcome, Subject, by_default
 from schedlib.pipeline.weights import with_constants_ready
 from schedlib.rules.registry import check_asked, find_schedulers
+from schedlib.target.build import build_module
 from schedlib.target.resolve import target_key
 
 
@@ -109,11 +110,11 @@ class Pipeline:
         """Only if the whole fails is each function built alone, to find which needs less."""
         try:
             mod = self._assembled(finished := self.finish())
-            executable = tvm.compile(mod, self.options.target)
+            executable = build_module(mod, self.options.target, self.options.vector_math)
         except TVM_ERRORS:
             try:
                 mod = self._assembled(finished := self.finish(prove_builds=True))
-                executable = tvm.compile(mod, self.options.target)
+                executable = build_module(mod, self.options.target, self.options.vector_math)
             except TVM_ERRORS as error:
                 raise SchedlibError(f"TVM cannot build this module: {summarize(error)}") from error
         self.warn(finished)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-import tvm
 from tvm import ir
 
 from schedlib.analysis.tunability import does_real_work
@@ -13,6 +12,7 @@ from schedlib.finishing.constants import Hoisted, hoist_packing
 from schedlib.pipeline.outcomes import Outcome, by_default
 from schedlib.pipeline.report import with_row
 from schedlib.rules.registry import plain_scheduler
+from schedlib.target.build import build_module
 
 
 @dataclass(frozen=True)
@@ -54,5 +54,6 @@ def _finished(outcome: Outcome, options: Options, prove_builds: bool) -> Finishe
     else:  # A later call must still find its records.
         func = subject.func
     if prove_builds:
-        tvm.compile(ir.IRModule({"main": func.with_attr("global_symbol", "main")}), target)
+        alone = ir.IRModule({"main": func.with_attr("global_symbol", "main")})
+        build_module(alone, target, options.vector_math)
     return Finished(outcome, replace(hoisted, func=with_row(func, outcome.row)))

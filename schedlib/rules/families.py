@@ -13,6 +13,7 @@ from schedlib.rules import cpu, gpu
 from schedlib.rules.rule import Rule
 from schedlib.schedules.knobs import Domain, Knobs
 from schedlib.schedules.program import Program
+from schedlib.target.gpu import GPU_KINDS
 
 FAMILIES = {
     "dense": "a matrix product",
@@ -21,7 +22,7 @@ FAMILIES = {
     "elementwise": "elementwise",
 }
 # By the kind of target. The last of each is right for any stage, and is the fallback from errors.
-RULES = {"llvm": cpu.RULES, "cuda": gpu.RULES}
+RULES = {"llvm": cpu.RULES, **dict.fromkeys(GPU_KINDS, gpu.RULES)}
 
 
 class OtherFamily(DoesNotFit):

@@ -132,6 +132,11 @@ class SearchSpace:
         return values == self.answers or all(allows(values) for allows in self.limits)
 
 
+def chosen(knobs: Knobs) -> dict[str, Any]:
+    """The values that are pinned or proposed, for a rule whose other defaults depend on them."""
+    return {**knobs._proposed, **knobs._pinned}
+
+
 def withdraw(knobs: Knobs, name: str) -> None:
     """Leave out of the record an answer that came to nothing."""
     knobs._answers.pop(name, None)

@@ -13,7 +13,8 @@ from tvm.target import Target, TargetKind, codegen
 from schedlib.base import ffi
 from schedlib.base.environment import thread_count
 from schedlib.base.errors import TVM_ERRORS, SchedlibError, summarize
-from schedlib.target.gpu import capability_of
+from schedlib.target.gpu import HOPPER, capability_of
+from schedlib.target.nvrtc import find_headers
 
 TargetLike: TypeAlias = Target | Mapping[str, Any] | str | None
 
@@ -50,6 +51,7 @@ def resolve_target(target: TargetLike = None) -> Target:
         _complete_cpu(config)
     elif config["kind"] == "cuda":
         capability_of(config["arch"])
+        find_headers()
         config.setdefault("max_threads_per_block", 1024)
         config.setdefault("max_shared_memory_per_block", 48 * 1024)
         for limit in ("max_threads_per_block", "max_shared_memory_per_block"):
@@ -134,6 +136,11 @@ def target_key(target: Target) -> str:
     return " ".join([target.kind.name, *(f"-{k}={v}" for k, v in facts.items() if v != "")])
 
 
+def keys_that_suit(key: str) -> tuple[str, str]:
+    """The targets whose records a target may use: itself, and Hopper without its own instructions."""
+    return key, key.replace(HOPPER, HOPPER.rstrip("a"))
+
+
 def _parse(text: str) -> Target | dict[str, Any]:
     if text in BOARDS:
         return BOARDS[text]
@@ -171,7 +178,8 @@ def _make_target(config: dict[str, Any]) -> Target:
         config["mcpu"] = codegen.llvm_get_system_cpu()
     if config.get("kind") == "cuda" and "arch" not in config:
         gpu = tvm.cuda(0)
-        config["arch"] = f"sm_{gpu.compute_version.replace('.', '')}" if gpu.exist else _ASSUMED_GPU
+        arch = f"sm_{gpu.compute_version.replace('.', '')}" if gpu.exist else _ASSUMED_GPU
+        config["arch"] = HOPPER if arch == HOPPER.rstrip("a") else arch
     try:
         _check_llvm_names(config)
         return Target(config)

@@ -4,7 +4,6 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import tvm
 from tvm import ir
 from tvm.support import cc
 from tvm.target import Target
@@ -13,6 +12,7 @@ from schedlib.base.options import Options
 from schedlib.finishing import finish
 from schedlib.finishing.constants import Hoisted, hoist_packing
 from schedlib.intrinsics.micro_kernels import MICRO_KERNELS, MicroKernel
+from schedlib.target.build import build_module
 from schedlib.tuning.crash_guard import write_crash_guard
 
 
@@ -48,7 +48,7 @@ def link(hoisted: Hoisted, toolchain: Toolchain) -> Library:
     functions = {f"pack_{position}": func for position, func in hoisted.packers.items()}
     functions["main"] = hoisted.func
     mod = ir.IRModule({name: f.with_attr("global_symbol", name) for name, f in functions.items()})
-    executable = tvm.compile(mod, target)
+    executable = build_module(mod, target, toolchain.vector_math)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "candidate.so" if toolchain.linker else "candidate.tar")
         guard = [str(write_crash_guard(Path(folder), target))] if toolchain.remote else []

@@ -1,6 +1,7 @@
 import pytest
 import tvm
-from cuda_checks import Kernels, run_on_gpu, run_serially
+from gpu_kernels import Kernels, run_on_gpu, run_serially
+from simt import emulate
 from support import assert_close, scheduled
 
 import schedlib
@@ -12,18 +13,22 @@ def check_cuda(request):
     on_gpu = request.param == "gpu"
     if on_gpu and not tvm.cuda().exist:
         pytest.skip("there is no GPU")
-    target = schedlib.resolve_target("cuda" if on_gpu else "cuda -arch=sm_80")
 
-    def check(func, family, inputs, *wanted, **knobs):
+    def check(func, family, inputs, *wanted, arch="sm_80", tolerance=None, **knobs):
+        target = schedlib.resolve_target("cuda" if on_gpu else f"cuda -arch={arch}")
+        if knobs.get("instruction") == "wgmma" and target.attrs["arch"] != "sm_90a":
+            pytest.skip("this GPU is no Hopper")
         mod = scheduled(func, family, target, **knobs)
         kernels = Kernels(mod, target)
         if on_gpu:
-            runs = [run_on_gpu(mod, target, inputs)]
+            runs = [run_on_gpu(kernels, inputs)]
         else:
-            runs = [run_serially(func, target, knobs, inputs), *kernels.emulate(inputs)]
+            runs = [*emulate(kernels, inputs)]
+            if "float16" not in str(func.params[-1].ty.dtype):  # Finishing widens such sums.
+                runs.append(run_serially(func, target, knobs, inputs))
         for outputs in runs:
             for got, expected in zip(outputs, wanted, strict=True):
-                assert_close(got, expected)
+                assert_close(got, expected, tolerance)
         return kernels
 
     return check

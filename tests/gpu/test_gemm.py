@@ -1,27 +1,34 @@
 import numpy as np
 import pytest
 import tvm
-from cuda_checks import Kernels
-from support import check, matmul, pick, random_array, random_inputs, scheduled, seeds
-from tvm import te
+from gpu_cases import (
+    BFLOAT16,
+    CUTLASS,
+    FLOAT16,
+    INT8,
+    gemm_relu_add,
+    int8_case,
+    product,
+    random_knobs,
+)
+from gpu_kernels import Kernels
+from simt import emulate
+from support import check, matmul, pick, random_inputs, scheduled, seeds
+from tvm import te, topi
 
 import schedlib
 from schedlib import SchedlibError, ops
 
 SM80 = schedlib.resolve_target("cuda -arch=sm_80")
+HOPPER = schedlib.resolve_target("cuda -arch=sm_90a")
 TEXTBOOK = {"block_m": 64, "block_n": 64, "block_k": 64, "threads_m": 16, "threads_n": 16}
-
-
-def gemm_relu_add(m, n, k):
-    a, b, c = (te.placeholder(shape) for shape in ((m, k), (k, n), (m, n)))
-    return te.create_prim_func([a, b, c, ops.gemm_relu_add(a, b, c)])
 
 
 @pytest.mark.parametrize(
     ("shape", "knobs"),
     [
         ((128, 64, 128), {**TEXTBOOK, "stages": 1, "vthreads_m": 1, "vthreads_n": 1}),
-        ((128, 256, 80), {"block_m": 128, "block_n": 128}),
+        ((128, 256, 80), {"block_m": 128, "block_n": 128, "split_k": 1}),
         ((64, 32, 64), {"stages": 2, "pad": False}),
         ((67, 45, 53), {}),
         ((70, 48, 64), {}),
@@ -31,37 +38,6 @@ def test_float32_with_its_epilogue_is_one_kernel(check_cuda, shape, knobs):
     a, b, c = inputs = random_inputs(func := gemm_relu_add(*shape), 3)
     kernels = check_cuda(func, "dense", inputs, np.maximum(np.float64(a) @ b, 0) + c, **knobs)
     assert len(kernels.launches) == 1
-
-
-def stored(matrix, layout):
-    matrix = matrix if "row" in layout else matrix.T
-    if layout.endswith("32"):
-        matrix = matrix.reshape(-1, 32, matrix.shape[1]).transpose(0, 2, 1)
-    return np.ascontiguousarray(matrix)
-
-
-def int8_case(sizes, layouts, out_dtype, alpha, beta, saturate=False, seed=0):
-    (m, n, k), rng = sizes, np.random.default_rng(seed)
-    a, b = random_array(rng, (m, k), "int8"), random_array(rng, (k, n), "int8")
-    c, limits = random_array(rng, (m, n), out_dtype), np.iinfo(out_dtype)
-    exact = np.float64(np.float32(alpha)) * (np.int64(a) @ b) + np.float64(np.float32(beta)) * c
-    wanted = np.clip(np.rint(exact), limits.min, limits.max).astype(out_dtype)
-    inputs = [stored(matrix, layout) for matrix, layout in zip((a, b, c), layouts, strict=True)]
-    tensors = [te.placeholder(x.shape, str(x.dtype)) for x in inputs]
-    options = dict(zip(("a_layout", "b_layout", "out_layout"), layouts, strict=True))
-    d = ops.gemm_int8(
-        *tensors, alpha=alpha, beta=beta, out_dtype=out_dtype, saturate=saturate, **options
-    )
-    return te.create_prim_func([*tensors, d]), inputs, stored(wanted, layouts[2])
-
-
-CUTLASS = [
-    (("column32", "row32", "column32"), "int8", 64, 6),
-    (("row", "column", "row"), "int8", 128, 3),
-    (("row", "column", "column"), "int8", 128, 3),
-    (("row", "column", "column"), "int32", 128, 3),
-    (("row", "column", "row"), "int32", 128, 3),
-]
 
 
 @pytest.mark.parametrize("divides", [True, False])
@@ -74,88 +50,150 @@ def test_the_cutlass_configurations_are_exact(
     func, inputs, wanted = int8_case(
         sizes, layouts, out_dtype, *factors[divides], saturate=tile == 64
     )
-    knobs = dict.fromkeys(("block_m", "block_n", "block_k"), tile)
+    knobs = dict.fromkeys(("block_m", "block_n", "block_k"), tile) | {"split_k": 1}
     kernels = check_cuda(
         func, "dense", inputs, wanted, warps_m=2, warps_n=2, stages=stages, **knobs
     )
     assert len(kernels.launches) == 1
-    assert kernels.shared_bytes <= stages * 2 * tile * (tile + 16)
+    assert kernels.shared_bytes <= stages * 2 * tile * tile
     assert (".satfinite" in kernels.source) == (tile == 64)
-    assert ("cp.async.cg" in kernels.source) == (divides and "32" not in layouts[0])
+    assert "cp.async.cg" in kernels.source and "fetched" not in kernels.source
 
 
-@pytest.mark.parametrize("seed", seeds(10))
-def test_random_products(check_cuda, seed):
-    rng = np.random.default_rng(seed)
-    types, instruction = [
-        (("int8", "int8", "int32"), "dp4a"),
-        (("uint8", "int8", "int32"), pick(rng, ["dp4a", "mma"])),
-        (("float16", "float16", "float32"), "mma"),
-        (("float16", "float16", "float16"), "mma"),
-        (("int8", "int8", "int32"), "mma"),
-    ][seed % 5]
-    sizes = {"i": pick(rng, [32, 37]), "j": pick(rng, [64, 50]), "k": pick(rng, [192, 75]), "b": 2}
-    left, right = pick(rng, ["bik", "bki"]), pick(rng, ["jk", "kj", "bkj"])
-    a, b = (te.placeholder([sizes[x] for x in axes], t) for axes, t in zip((left, right), types))
-    k = te.reduce_axis((0, sizes["k"]))
-
-    def element(*index):
-        at = dict(zip("bij", index, strict=True), k=k)
-        x, y = a(*(at[n] for n in left)), b(*(at[n] for n in right))
-        return te.sum(x.astype(types[2]) * y.astype(types[2]), k)
-
-    func = te.create_prim_func([a, b, te.compute([sizes[x] for x in "bij"], element)])
-    inputs = random_inputs(func, 2, seed)
-    wanted = np.einsum(f"{left},{right}->bij", *map(np.float64, inputs))
-    knobs = {"stages": pick(rng, [1, 2, 3]), "pad": bool(rng.integers(2)), "block_n": 32}
-    check_cuda(func, "dense", inputs, wanted, instruction=instruction, **knobs)
-
-
-def test_the_emulator_sees_a_missing_barrier_or_wait():
-    a, b, c = inputs = random_inputs(func := gemm_relu_add(32, 32, 128), 3)
-    kernels = Kernels(scheduled(func, "dense", SM80), SM80)
-    source = kernels.source
-    for old, new in (("__syncthreads();", ""), ("wait_group_2()", "wait_group_3()")):
-        kernels.source = source.replace(old, new)
-        assert not all(
-            np.allclose(d, np.maximum(a @ b, 0) + c, atol=1e-3) for (d,) in kernels.emulate(inputs)
+KINDS = [
+    ("fma", [("float32",) * 3, ("float64",) * 3, ("float16", "float16", "float32"), INT8]),
+    ("dp4a", [INT8, ("uint8", "int8", "int32")]),
+    *(
+        (instruction, types)
+        for instruction in ("mma", "wgmma")
+        for types in (
+            [INT8, ("uint8", "int8", "int32"), ("int8", "uint8", "int32")],
+            [
+                FLOAT16,
+                BFLOAT16,
+                ("float16", "float16", "float32"),
+                ("bfloat16",) * 2 + ("float32",),
+            ],
         )
+    ),
+]
 
 
-@pytest.mark.parametrize(
-    ("func", "knobs", "instruction"),
-    [
-        (gemm_relu_add(2048, 2048, 2048), {}, "fma.rn.f32"),
-        (
-            int8_case((256, 256, 512), *CUTLASS[4][:2], 1, 0)[0],
-            {"instruction": "dp4a"},
-            "dp4a.s32.s32",
-        ),
-        (
-            int8_case((256, 256, 512), *CUTLASS[1][:2], 0.5, 1.5, saturate=True)[0],
-            dict.fromkeys(("block_m", "block_n", "block_k"), 128),
-            "mma.sync.aligned.m16n8k32.row.col.satfinite.s32.s8.s8.s32",
-        ),
-        (matmul(512, 512, 512, "float16"), {}, "mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16"),
-    ],
-    ids=["fma", "dp4a", "int8", "float16"],
-)
-def test_nvcc_gives_the_instruction_the_pipeline_and_barriers(func, knobs, instruction):
-    ptx = Kernels(scheduled(func, "dense", SM80, **knobs), SM80).ptx()
-    assert all(
-        part in ptx for part in (instruction, "cp.async.cg", "cp.async.wait_group", "bar.sync")
+def fitting_knobs(rng, func, instruction):
+    while True:
+        knobs = random_knobs(rng, instruction) | {"instruction": instruction}
+        try:
+            schedlib.apply_schedule(func, target="cuda -arch=sm_90a", **knobs)
+            return knobs
+        except SchedlibError as error:
+            assert "cannot run on" in str(error)
+
+
+@pytest.mark.parametrize("seed", seeds(18))
+def test_random_products(check_cuda, seed):
+    rng, (instruction, types) = np.random.default_rng(seed), KINDS[seed % len(KINDS)]
+    sizes = pick(rng, [64, 37, 136]), pick(rng, [64, 50, 144]), pick(rng, [192, 75, 328, 20]), 2
+    layouts = pick(rng, ["bik", "bki"]), pick(rng, ["jk", "kj", "bkj"]), pick(rng, ["bij", "bji"])
+    func, inputs, wanted = product(
+        sizes, *layouts, pick(rng, types), pick(rng, ["", "", "i", "ijk"])
     )
-    assert "tf32" not in ptx
+    check_cuda(
+        func, "dense", inputs, wanted, arch="sm_90a", **fitting_knobs(rng, func, instruction)
+    )
+
+
+@pytest.mark.parametrize("seed", seeds(6))
+def test_random_convolutions(check_cuda, seed):
+    rng, (instruction, types) = np.random.default_rng(seed), KINDS[seed % len(KINDS)]
+    types, ins, stride = pick(rng, types), pick(rng, [3, 16, 40]), pick(rng, [1, 2])
+    image, kernel = pick(rng, [("NHWC", "HWIO"), ("NHWC", "OHWI"), ("NCHW", "OIHW")])
+    sizes = {"N": 2, "C": ins, "I": ins, "O": 24}
+    x = te.placeholder([sizes.get(axis, 8) for axis in image], types[0])
+    w = te.placeholder([sizes.get(axis, 3) for axis in kernel], types[1])
+    func = te.create_prim_func([x, w, topi.nn.conv(x, w, stride, 1, 1, 1, image, kernel, types[2])])
+    inputs = random_inputs(func, 2, seed)
+    pixels = np.pad(
+        np.float64(np.einsum(f"{image}->NHWC", inputs[0])), [(0, 0), (1, 1), (1, 1), (0, 0)]
+    )
+    windows = np.lib.stride_tricks.sliding_window_view(pixels, (3, 3), (1, 2))[
+        :, ::stride, ::stride
+    ]
+    output = image.replace("H", "y").replace("W", "x").replace("C", "O")
+    wanted = np.einsum(f"NyxIHW,{kernel}->{output}", windows, np.float64(inputs[1]))
+    check_cuda(func, "conv", inputs, wanted, arch="sm_90a", **fitting_knobs(rng, func, instruction))
+
+
+@pytest.mark.parametrize("types", [FLOAT16, BFLOAT16], ids=["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    ("instruction", "rows", "right"),
+    [("fma", 16, "jk"), ("mma", 16, "jk"), ("wgmma", 16, "jk"), ("fma", 1, "jk"), ("fma", 1, "kj")],
+)
+def test_sixteen_bit_products_are_summed_in_float32(check_cuda, types, instruction, rows, right):
+    func, (a, b), _ = product((rows, 16, 4096), "ik", right, types=types)
+    ones, wanted = [np.ones_like(a), np.ones_like(b)], np.full((rows, 16), 4096)
+    check_cuda(func, "dense", ones, wanted, arch="sm_90a", instruction=instruction, tolerance=1e-9)
+
+
+def test_a_small_output_with_a_long_depth_is_split(check_cuda):
+    a, b, c = inputs = random_inputs(func := gemm_relu_add(20, 30, 4099), 3)
+    kernels = check_cuda(func, "dense", inputs, np.maximum(np.float64(a) @ b, 0) + c)
+    product_, _sum = kernels.launches_on(kernels.arrays(inputs))
+    assert product_.blocks >= 16
 
 
 @pytest.mark.parametrize(
-    ("arch", "instruction"), [(60, "fma"), (61, "dp4a"), (72, "dp4a"), (86, "mma")]
+    ("knobs", "old", "new"),
+    [
+        ({"instruction": "fma", "turn": False}, "__syncthreads();", ""),
+        ({"instruction": "mma"}, "  schedlib_await_copies_2();", ""),
+        ({"instruction": "wgmma"}, "  schedlib_await_products_1();", ""),
+    ],
+)
+def test_the_emulator_sees_a_missing_barrier_or_wait(knobs, old, new):
+    func, inputs, wanted = product((64, 32, 512), types=("float16", "float16", "float32"))
+    tile = {"block_m": 64, "block_n": 32, "block_k": 32, "stages": 4, "split_k": 1}
+    kernels = Kernels(scheduled(func, "dense", HOPPER, **knobs, **tile), HOPPER)
+    assert old in kernels.source
+    kernels.source = kernels.source.replace(old, new)
+    assert not all(np.allclose(d, wanted, atol=1e-2) for (d,) in emulate(kernels, inputs))
+
+
+@pytest.mark.parametrize("instruction", ["fma", "dp4a", "mma", "wgmma"])
+def test_every_knob_changes_the_code(instruction):
+    func = product((1024, 256, 1024), "ik", "jk", types=INT8)[0]
+    pinned = {"instruction": instruction, "block_m": 128, "block_n": 128, "block_k": 64}
+    pinned |= {"turn": False} if instruction == "fma" else {}
+    default = scheduled(func, "dense", HOPPER, **pinned)
+    knobs, source = schedlib.explain(default)[0].knobs, Kernels(default, HOPPER).source
+    for name in knobs.keys() - {"instruction"}:
+        value, others = knobs[name], {n: v for n, v in knobs.items() if n != f"v{name}"}
+        for other in [not value] if isinstance(value, bool) else [value // 2 or 2, value * 2]:
+            try:
+                mod = scheduled(func, "dense", HOPPER, **others | {name: other})
+            except SchedlibError:
+                continue
+            assert Kernels(mod, HOPPER).source != source, name
+            break
+        else:
+            assert instruction == "wgmma" and name in ("pad", "swizzle"), name
+
+
+def test_knobs_that_wgmma_cannot_take_get_mma():
+    func = product((2048, 2048, 256), "ik", "jk", types=INT8)[0]
+    for knobs in ({"warps_m": 2, "warps_n": 2}, {"pad": True}, {"block_m": 32}):
+        mod = scheduled(func, "dense", HOPPER, **knobs)
+        assert schedlib.explain(mod)[0].knobs["instruction"] == "mma"
+
+
+@pytest.mark.parametrize(
+    ("arch", "instruction"),
+    [(60, "fma"), (61, "dp4a"), (72, "dp4a"), (86, "mma"), (90, "mma"), ("90a", "wgmma")],
 )
 def test_the_default_instruction_follows_the_chip(arch, instruction):
-    func = int8_case((64, 64, 256), *CUTLASS[4][:2], 1, 0)[0]
-    mod = scheduled(func, "dense", f"cuda -arch=sm_{arch}")
+    func = product((2048, 2048, 256), "ik", "jk", types=INT8)[0]
+    mod = scheduled(func, "dense", target := schedlib.resolve_target(f"cuda -arch=sm_{arch}"))
     assert schedlib.explain(mod)[0].knobs["instruction"] == instruction
-    assert ("cp_async" in mod.script()) == (arch >= 80)
+    assert ("cp.async" in Kernels(mod, target).source) == (instruction.endswith("mma"))
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,8 @@ CASES = {
         dense_with_bias,
     ),
     "matrix-vector": ("dense", "float32", [(1, 70), (70, 300)], topi.matmul),
+    "columns": ("reduction", "float32", [(2, 67, 45)], lambda x: topi.nn.relu(topi.max(x, 1))),
+    "integer columns": ("reduction", "int8", [(300, 5)], lambda x: topi.sum(x, 0)),
     "attention": ("dense", "float32", [(3, 21, 12), (3, 21, 12)], topi.nn.batch_matmul),
     "conv NHWC": (
         "conv",
@@ -112,7 +114,7 @@ def test_pfp_dense(check_cuda):
     out = schedlib.ops.pfp_dense(*pairs, activation="relu")
     func = te.create_prim_func([*tensors, out.mean, out.second_moment])
     kernels = check_cuda(func, "dense", [*x, *w], *relu(dense(x, w)))
-    assert len(kernels.launches) == 1 and kernels.source.count("erff(") > 0
+    assert len(kernels.launches) == 1 and kernels.source.count("schedlib_erf(") > 1
 
 
 def check_against_cpu(check_cuda, tensors, family, **knobs):

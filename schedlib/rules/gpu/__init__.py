@@ -1,6 +1,12 @@
-"""The rules for CUDA, in the order in which they are tried. Each makes one kernel."""
+"""The rules for GPUs, in the order in which they are tried."""
 
 from schedlib.rules.gpu.gemm import TiledProduct
-from schedlib.rules.gpu.streaming import BlockPerRow, FusedRows, Plain, ThreadPerElement
+from schedlib.rules.gpu.streaming import (
+    BlockPerColumns,
+    BlockPerRow,
+    FusedRows,
+    Plain,
+    ThreadPerElement,
+)
 
-RULES = (TiledProduct, FusedRows, BlockPerRow, ThreadPerElement, Plain)
+RULES = (TiledProduct, FusedRows, BlockPerRow, BlockPerColumns, ThreadPerElement, Plain)

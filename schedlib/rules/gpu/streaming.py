@@ -3,15 +3,21 @@
 from typing import ClassVar
 
 from schedlib.analysis.dataflow import Member, row_group
-from schedlib.analysis.reductions import can_share_among_threads
-from schedlib.analysis.stages import Stage, volume
+from schedlib.analysis.reductions import can_share_among_threads, has_known_reducer
+from schedlib.analysis.stages import Access, Axis, Stage, volume
 from schedlib.base.errors import DoesNotFit, SchedlibError
 from schedlib.rules.rule import Rule, Sizes, knob
-from schedlib.schedules.gpu.streaming import schedule_by_element, schedule_by_row
+from schedlib.schedules.gpu.streaming import (
+    schedule_by_column,
+    schedule_by_element,
+    schedule_by_row,
+)
 from schedlib.schedules.program import Program, heaviness
-from schedlib.target.gpu import WARP, gpu_of
+from schedlib.target.gpu import SECTOR_BYTES, WARP, gpu_of
 
 _STATIC_SHARED_BYTES = 32 * 1024
+_ENOUGH_THREADS = 2**16  # to fill any chip
+_LEAST_SLICE = 4  # steps of a reduction
 
 
 class ThreadPerElement(Rule[list[Member]]):
@@ -56,8 +62,8 @@ class BlockPerRow(ThreadPerElement):
 
     def apply(self) -> None:
         # TVM reduces safely only over whole warps, or over a power of two within one.
-        count = self.allowed_threads()
-        count = count - count % WARP or 1 << (count.bit_length() - 1)
+        count, warp = self.allowed_threads(), max(gpu_of(self.knobs.target).warp, WARP)
+        count = count - count % warp or 1 << (count.bit_length() - 1)
         schedule_by_row(self.program, self.view, count)
 
 
@@ -70,11 +76,51 @@ class FusedRows(BlockPerRow):
         return _in_one_block(members, program)
 
 
+class BlockPerColumns(ThreadPerElement):
+    """A row against a [K, N] matrix, or a pool over channels-last pixels."""
+
+    families = ("dense", "conv", "reduction")
+
+    @staticmethod
+    def match(program: Program, stage: Stage) -> list[Member]:
+        if not stage.is_reduction or not all(axis.is_static for axis in stage.reduced):
+            raise DoesNotFit("it is no reduction of a known length")
+        if volume(stage.reduced) < WARP or len(stage.writes) > 1 or not has_known_reducer(stage):
+            raise DoesNotFit("threads cannot share its reduction")
+        if volume(stage.spatial) > _ENOUGH_THREADS or not _column(stage):
+            raise DoesNotFit("it has outputs enough, or reads no neighbours along them")
+        return ThreadPerElement.match(program, stage)
+
+    def wanted_threads(self) -> int:
+        return 512
+
+    def apply(self) -> None:
+        stage, gpu, threads = self.view[0].stage, gpu_of(self.knobs.target), self.allowed_threads()
+        column = _column(stage)
+        assert column is not None
+        # Fewer lanes make more blocks, down to one sector of memory for each row.
+        sector = SECTOR_BYTES // min(read.element_bytes for read in _largest_reads(stage))
+        lanes = max(min(volume(stage.spatial) // gpu.multiprocessors, WARP) // sector, 1) * sector
+        lanes = min(lanes, threads, column.size)
+        slices = min(threads // lanes, volume(stage.reduced) // _LEAST_SLICE)
+        schedule_by_column(self.program, stage, column, lanes, slices)
+
+
+def _largest_reads(stage: Stage) -> list[Access]:
+    most = max((volume(read.axes) for read in stage.reads), default=0)
+    return [read for read in stage.reads if volume(read.axes) == most]
+
+
+def _column(stage: Stage) -> Axis | None:
+    reads = _largest_reads(stage)
+    return next((a for a in stage.spatial if any(read.stride(a) == 1 for read in reads)), None)
+
+
 def _in_one_block(members: list[Member], program: Program) -> list[Member]:
     for stage, axes in ((m.stage, m.axes) for m in members if m.stage.is_reduction):
         if volume(stage.reduced) < WARP or not can_share_among_threads(stage):
             raise DoesNotFit("threads cannot share its reduction")
-        is_contiguous = any(read.stride(stage.reduced[-1]) == 1 for read in stage.reads)
+        is_contiguous = any(read.stride(stage.reduced[-1]) == 1 for read in _largest_reads(stage))
         if len(stage.spatial) > len(axes) or not is_contiguous:
             raise DoesNotFit("it does not reduce one contiguous row")
     held = 0

@@ -1,1 +1,1 @@
-"""Schedules for CUDA."""
+"""Schedules for GPUs."""

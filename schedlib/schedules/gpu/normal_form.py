@@ -4,8 +4,6 @@ The copies that this makes are inlined again into the fetches and the write-back
 only index arithmetic. That is what makes a convolution an implicit GEMM.
 """
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,54 +12,35 @@ from tvm.s_tir.schedule import SBlockRV
 
 from schedlib.analysis.contraction import Contraction
 from schedlib.analysis.dataflow import Member, takes_each_once
-from schedlib.analysis.ir import dtype_of, static
+from schedlib.analysis.ir import dtype_of
 from schedlib.analysis.stages import Access, Axis, Stage
 from schedlib.schedules.epilogue import output_access
+from schedlib.schedules.gpu.tiling import Fetch
 from schedlib.schedules.program import Program
-
-
-@dataclass(frozen=True)
-class Input:
-    operand: Access
-    depth_last: bool
-    copies: list[SBlockRV]  # between the operand and the product, nearest to the product first
-    run: int  # a tile's rows are made of aligned runs of this many neighbours in memory
-    is_direct: bool  # a plain copy, with no padding and no arithmetic
-
-    @property
-    def is_conditional(self) -> bool:
-        return len(self.copies) > 1
 
 
 @dataclass(frozen=True)
 class NormalForm:
     block: SBlockRV
-    inputs: list[Input]  # in the order of the block's reads
-    outputs: list[list[SBlockRV]]  # for each, the blocks that follow it, nearest first
+    inputs: list[list[SBlockRV]]  # for each read, the copies that lead to it, nearest first
+    outputs: list[list[SBlockRV]]  # for each write, the blocks that follow it, nearest first
     epilogue: list[SBlockRV]  # what is too much to inline into the write-back, over [b, m, n]
 
 
 def normalize(
-    program: Program,
-    gemm: Contraction,
-    tile: tuple[int, int, int],
-    depth_last: Callable[[Access], bool],
+    program: Program, gemm: Contraction, tile: tuple[int, int, int], fetches: list[Fetch]
 ) -> NormalForm:
     sch, stage = program.sch, gemm.stage
     block, depth, (batch, rows, columns) = program.take(stage), stage.reduced, gemm.fused
-    operands = {read.buffer: read for read in stage.reads}
-    sources = [operands[region.source] for region in stage.block.reads]
 
-    chains, groups = [], []
-    for index, operand in enumerate(sources):
-        own = rows if operand in gemm.strips else columns
-        groups.append([batch, own, depth] if depth_last(operand) else [batch, depth, own])
-        chains.append([sch.reindex(block, ("read", index))])
-        # A convolution's padding, or the like, is computed during the fetch.
-        if (prologue := program.prologue(stage, operand)) and not prologue.is_costly:
-            chains[-1].append(program.take(prologue))
-        _fuse_dimensions(program, block, ("read", index), stage, groups[-1])
-    inlined, followers = _epilogue(program, stage)
+    inputs = []
+    for index, fetch in enumerate(fetches):
+        own, prologue = (rows, columns)[fetch.source.side], fetch.source.prologue
+        inputs.append([sch.reindex(block, ("read", index))])
+        inputs[-1] += [program.take(prologue)] if prologue else []
+        groups = [batch, own, depth] if fetch.depth_last else [batch, depth, own]
+        _fuse_dimensions(program, block, ("read", index), stage, groups)
+    inlined, followers = epilogue_of(program, stage)
     outputs = []
     for index in range(len(stage.block.writes)):
         outputs.append([sch.reindex(block, ("write", index))])
@@ -73,15 +52,9 @@ def normalize(
     before = sch.get(block)
     sch.pad_einsum(block, [1, *tile])
     after = sch.get(block)
-    inputs = []
-    for index, operand in enumerate(sources):
-        padded = not after.reads[index].source.same_as(before.reads[index].source)
-        innermost = groups[index][-1][-1]
-        plain = all(len(group) <= 1 for group in groups[index]) and operand.is_plain
-        direct = plain and not padded and len(chains[index]) == 1
-        padding = [_writer(program, block, after.reads[index].source)] if padded else []
-        copies, run = [*padding, *chains[index]], _run(operand, innermost)
-        inputs.append(Input(operand, depth_last(operand), copies, run, direct))
+    for index, chain in enumerate(inputs):
+        if not after.reads[index].source.same_as(before.reads[index].source):
+            chain.insert(0, _writer(program, block, after.reads[index].source))
     for index, chain in enumerate(outputs):
         if not after.writes[index].source.same_as(before.writes[index].source):
             chain.insert(0, sch.get_producers(chain[0])[0])
@@ -121,7 +94,7 @@ def _fusing(axes: list[Axis | None], groups: list[list[Axis]]) -> tirx.IndexMap:
     return tirx.IndexMap(indices, fused, None)
 
 
-def _epilogue(program: Program, stage: Stage) -> tuple[Stage | None, list[Member]]:
+def epilogue_of(program: Program, stage: Stage) -> tuple[Stage | None, list[Member]]:
     """(a stage to inline into the write-back, or else those to run on its registers)"""
     members = program.epilogue(stage, reindexing=True)
     group = [stage, *(member.stage for member in members)]
@@ -159,14 +132,6 @@ def _in_registers(program: Program, gemm: Contraction, followers: list[Member]) 
     for block, axes in blocks + copies:
         sch.transform_block_layout(block, _fusing(axes, groups))
     return [block for block, _ in blocks + copies]
-
-
-def _run(operand: Access, axis: Axis) -> int:
-    last = operand.indices[-1]
-    last = last.a if isinstance(last, tirx.FloorMod) else last  # as in an interleaved layout
-    if not last.same_as(axis.var):
-        return 1
-    return math.gcd(static(axis.extent) or 1, static(operand.buffer.ty.shape[-1]) or 1)
 
 
 def _writer(program: Program, reader: SBlockRV, buffer: Any) -> SBlockRV:

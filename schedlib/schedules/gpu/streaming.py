@@ -1,12 +1,16 @@
-"""Everything that is not a matrix product: a thread for each element, or a block for each row."""
+"""Everything that is not a matrix product: a thread for each element, or a block for each row
+or for each few columns.
+"""
 
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV
 
 from schedlib.analysis.dataflow import Member
-from schedlib.analysis.stages import Stage
+from schedlib.analysis.stages import Axis, Stage
 from schedlib.schedules.epilogue import attach, claim_epilogue
 from schedlib.schedules.program import Program
+
+_LOADS_IN_FLIGHT = 8
 
 
 def schedule_by_element(program: Program, stage: Stage, threads: int, fuse_epilogue: bool) -> None:
@@ -45,6 +49,38 @@ def schedule_by_row(program: Program, members: list[Member], threads: int) -> No
             loop for axis, loop in own.items() if axis.is_reduction == member.stage.is_reduction
         ]
         _share(sch, shared or [sch.add_unit_loop(block)], threads)
+
+
+def schedule_by_column(
+    program: Program, stage: Stage, column: Axis, lanes: int, slices: int
+) -> None:
+    """A block takes `lanes` neighbouring outputs, and cuts their reduction into `slices`.
+
+    So neighbouring threads read neighbouring elements, and there are threads enough.
+    """
+    sch, epilogue = program.sch, claim_epilogue(program, stage, "local")
+    loops = program.loops(stage)
+    block, across = program.take(stage), loops.pop(column)
+    others = [loop for axis, loop in loops.items() if not axis.is_reduction]
+    depth = [loop for axis, loop in loops.items() if axis.is_reduction]
+    sch.reorder(*others, across, *depth)
+    attach(program, epilogue, across)
+    partial = sch.rfactor(sch.split(sch.fuse(*depth), [None, slices])[1], 0)
+
+    *outer, across_partial, steps, slice_ = sch.get_loops(partial)
+    groups, lane = sch.split(across_partial, [None, lanes])
+    sch.reorder(slice_, lane, steps)
+    thread, groups = sch.fuse(slice_, lane), sch.fuse(*outer, groups)
+    shared = sch.cache_write(partial, 0, "local")
+    sch.reverse_compute_at(shared, thread)
+    sch.set_scope(shared, 0, "shared")
+    sch.bind(thread, "threadIdx.x")
+    sch.unroll(sch.split(steps, [None, _LOADS_IN_FLIGHT])[1])
+
+    *outer, across, _ = sch.get_loops(block)
+    final_groups, lane = sch.split(across, [None, lanes])
+    sch.bind(sch.split(lane, [None, lanes * slices])[1], "threadIdx.x")
+    sch.bind(sch.merge(groups, sch.fuse(*outer, final_groups)), "blockIdx.x")
 
 
 def _share(sch: Schedule, loops: list[LoopRV], threads: int) -> None:

@@ -1,0 +1,75 @@
+"""Building for CUDA: NVRTC, its headers, and the chip that it compiles for."""
+
+import os
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import tvm
+from tvm.target import Target
+
+from schedlib.base.errors import SchedlibError
+from schedlib.target.gpu import capability_of
+
+_OPTIONS = "TVM_CUDA_NVRTC_EXTRA_OPTS"
+_INSTALL = "Install schedlib with its `gpu` extra."
+
+
+def version_and_chips() -> tuple[str, list[int]]:
+    """Of the installed NVRTC. Raises an error that names what is missing."""
+    try:
+        from cuda.bindings import nvrtc
+    except ImportError as error:
+        raise SchedlibError(f"cuda-bindings is not installed. {_INSTALL}") from error
+    try:
+        (_, major, minor), (_, chips) = nvrtc.nvrtcVersion(), nvrtc.nvrtcGetSupportedArchs()
+    except RuntimeError as error:
+        raise SchedlibError(f"NVRTC's library was not found. {_INSTALL}") from error
+    if not find_headers():
+        raise SchedlibError(f"CUDA's headers were not found. {_INSTALL}")
+    return f"{major}.{minor}", list(chips)
+
+
+def check_chip(arch: str) -> None:
+    version, chips = version_and_chips()
+    if capability_of(arch) not in chips:
+        advice = "an older" if capability_of(arch) < max(chips) else "a newer"
+        raise SchedlibError(
+            f"CUDA {version} cannot compile for {arch}, only for sm_{min(chips)} to sm_{max(chips)}."
+            f" Install {advice} cuda-bindings and NVRTC."
+        )
+
+
+@cache
+def find_headers() -> str | None:
+    """Their folder. TVM looks only beside nvcc, so it is told, for plain `tvm.compile` too."""
+    try:
+        from cuda.pathfinder import find_nvidia_header_directory
+    except ImportError:
+        return None
+    runtime, library = map(find_nvidia_header_directory, ("cudart", "cccl"))
+    if not (runtime and library):
+        return None
+    os.environ.setdefault("CUDA_PATH", str(Path(runtime).parent))
+    os.environ[_OPTIONS] = f"{os.environ.get(_OPTIONS, '')} {shlex.quote(f'-I{library}')}"
+    return str(runtime)
+
+
+@contextmanager
+def compiling_for(target: Target, keep_subnormals: bool) -> Iterator[None]:
+    """TVM compiles for the target that is in scope, and else for this machine's own GPU.
+
+    On a machine with none, it leaves the source to be compiled when the library is loaded.
+    """
+    if tvm.cuda(0).exist and os.environ.get("TVM_CUDA_COMPILE_MODE", "nvrtc").lower() == "nvrtc":
+        check_chip(str(target.attrs["arch"]))
+    find_headers()
+    options = os.environ.get(_OPTIONS, "")
+    os.environ[_OPTIONS] = options + " --ftz=false" * keep_subnormals
+    try:
+        with target:
+            yield
+    finally:
+        os.environ[_OPTIONS] = options
