@@ -22,7 +22,7 @@ from schedlib.finishing.banks import lay_out_tiles, place_in_arena
 from schedlib.finishing.conditionals import select_for_truth, settle_conditionals
 from schedlib.finishing.dots import use_dot_products
 from schedlib.finishing.empty_sums import start_empty_sums
-from schedlib.finishing.gpu_math import accurate_cuda_math, multiply_out_powers
+from schedlib.finishing.gpu_math import accurate_cuda_math, multiply_out_powers, portable_math
 from schedlib.finishing.lanes import spread_over_lanes
 from schedlib.finishing.lowering import (
     addresses_as_pointers,
@@ -134,6 +134,7 @@ def _finish_products(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _with_gpu_math(body: tirx.Stmt, options: Options) -> tirx.Stmt:
-    body = multiply_out_powers(body)
-    is_cuda = options.target.kind.name == "cuda"
-    return accurate_cuda_math(body, fast_exp=options.vector_math) if is_cuda else body
+    body, kind = multiply_out_powers(body), options.target.kind.name
+    if kind == "cuda":
+        return accurate_cuda_math(body, fast_exp=options.vector_math)
+    return portable_math(body, kind) if kind in ("opencl", "metal", "webgpu") else body

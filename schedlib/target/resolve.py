@@ -180,6 +180,8 @@ def _make_target(config: dict[str, Any]) -> Target:
         gpu = tvm.cuda(0)
         arch = f"sm_{gpu.compute_version.replace('.', '')}" if gpu.exist else _ASSUMED_GPU
         config["arch"] = HOPPER if arch == HOPPER.rstrip("a") else arch
+    if config.get("kind") == "metal":  # TVM would share sums among 16 threads, which some lack.
+        config.setdefault("thread_warp_size", 1)
     try:
         _check_llvm_names(config)
         return Target(config)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tuple_cases
 import tvm
+from gpu_cases import OPERATORS, operator_case
 from onnx_models import cnn, reference, transformer
 from pfp_reference import dense, gaussian, relu
 from support import assert_close, random_inputs, run, shape_of
@@ -13,73 +14,9 @@ from tvm.relax.frontend.onnx import from_onnx
 import schedlib
 
 
-def dense_with_bias(x, w, bias):
-    return topi.nn.dense(x, w, out_dtype="float32").astype("float16") + bias
-
-
-CASES = {
-    "float16 dense with bias": (
-        "dense",
-        "float16",
-        [(1, 512), (1000, 512), (1, 1000)],
-        dense_with_bias,
-    ),
-    "matrix-vector": ("dense", "float32", [(1, 70), (70, 300)], topi.matmul),
-    "columns": ("reduction", "float32", [(2, 67, 45)], lambda x: topi.nn.relu(topi.max(x, 1))),
-    "integer columns": ("reduction", "int8", [(300, 5)], lambda x: topi.sum(x, 0)),
-    "attention": ("dense", "float32", [(3, 21, 12), (3, 21, 12)], topi.nn.batch_matmul),
-    "conv NHWC": (
-        "conv",
-        "float32",
-        [(2, 9, 7, 5), (3, 3, 5, 20)],
-        lambda x, w: topi.nn.relu(topi.nn.conv(x, w, 2, 1, 1, 1, "NHWC", "HWIO")),
-    ),
-    "conv NCHW": (
-        "conv",
-        "float32",
-        [(1, 4, 8, 8), (8, 4, 3, 3)],
-        lambda x, w: topi.nn.conv2d_nchw(x, w, 1, 1, 1),
-    ),
-    "conv int8": (
-        "conv",
-        "int8",
-        [(1, 6, 6, 16), (3, 3, 16, 24)],
-        lambda x, w: topi.nn.conv(x, w, 1, 1, 1, 1, "NHWC", "HWIO", "int32"),
-    ),
-    "depthwise": (
-        "conv",
-        "float32",
-        [(1, 8, 8, 6), (3, 3, 1, 6)],
-        lambda x, w: topi.nn.relu(topi.nn.conv(x, w, 1, 1, 1, 6, "NHWC", "HWIO")),
-    ),
-    "pool": (
-        "reduction",
-        "float32",
-        [(1, 7, 7, 512)],
-        lambda x: topi.nn.pool2d(x, (7, 7), (1, 1), (1, 1), (0,) * 4, "avg", layout="NHWC"),
-    ),
-    "softmax": ("reduction", "float32", [(2, 3, 150)], topi.nn.softmax),
-    "layer norm": (
-        "reduction",
-        "float32",
-        [(5, 70), (70,)],
-        lambda x, g: topi.nn.layer_norm(x, g, g, [-1]),
-    ),
-    "sum": ("reduction", "float32", [(9, 50)], topi.sum),
-    "argmax": ("reduction", "float32", [(9, 50)], lambda x: topi.argmax(x, 1)),
-    "transpose": ("elementwise", "float32", [(9, 50)], lambda x: topi.transpose(topi.exp(x))),
-}
-
-
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", OPERATORS)
 def test_operator(check_cuda, name):
-    family, dtype, shapes, operator = CASES[name]
-    tensors = [te.placeholder(shape, dtype) for shape in shapes]
-    func = te.create_prim_func([*tensors, out := operator(*tensors)])
-    inputs = random_inputs(func, len(shapes))
-    (wanted,) = run(
-        tvm.compile(func, "llvm")["main"], inputs, [(shape_of(func.params[-1]), out.dtype)]
-    )
+    family, func, inputs, wanted = operator_case(name)
     check_cuda(func, family, inputs, wanted)
 
 
