@@ -13,9 +13,11 @@ test: $(VENV)/.installed-dev
 test-long: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 -m long
 
-test-gpu: $(VENV)/.installed-dev $(VENV)/.installed-gpu
-	$(BIN)/pytest -m gpu
-	$(BIN)/python benchmarks/gpu.py
+test-gpu: $(VENV)/.installed-dev $(VENV)/.installed-bench
+	$(BIN)/pip install torch
+	$(BIN)/pytest -n auto -m gpu tests/gpu
+	$(BIN)/python benchmarks/gpu.py --sweep
+	$(BIN)/python benchmarks/gpu_models.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

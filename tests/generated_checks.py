@@ -86,10 +86,10 @@ def compare(got, wanted, program, errors):
 
 
 def check_cuda_program(chance, say=print):
-    """Its CUDA source, in the emulator. That has no bfloat16 or float8, and takes static shapes."""
+    """Its CUDA source, in the emulator."""
     program = Program(chance, floats=["float32"] * 3 + ["float64"], symbolic=False)
     say(program.func.script())
-    target = schedlib.resolve_target(f"cuda -arch={chance.choice(['sm_80', 'sm_70'])}")
+    target = schedlib.resolve_target(f"cuda -arch={chance.choice(['sm_90a', 'sm_70'])}")
     with warnings.catch_warnings():
         warnings.simplefilter("error", schedlib.SchedlibWarning)
         mod = schedlib.apply_schedule(program.func.with_attr("tirx.noalias", True), target=target)

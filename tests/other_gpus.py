@@ -65,7 +65,10 @@ def _webgpu_device():
 
     if not (adapters := wgpu.gpu.enumerate_adapters_sync()):
         pytest.skip("there is no WebGPU driver")
-    limits = {"max-compute-workgroup-storage-size": 16384, "max-compute-invocations-per-workgroup": 256}
+    limits = {
+        "max-compute-workgroup-storage-size": 16384,
+        "max-compute-invocations-per-workgroup": 256,
+    }
     return adapters[0].request_device_sync(required_limits=limits)
 
 

@@ -1,6 +1,7 @@
 """The models behind tests/database/models-1. Never edit them: users' models do not change."""
 
 import numpy as np
+from gpu_cases import FLOAT16, INT8, product
 from onnx_models import Net
 from tvm import relax
 from tvm.relax.frontend.onnx import from_onnx
@@ -64,6 +65,18 @@ def onnx():
     spread = n("Sqrt", n("Add", n("ReduceMean", n("Pow", centred, 2.0), axes=[-1]), 1e-5))
     y = n("MatMul", n("Div", centred, spread), n.weight(64, 40))
     return from_onnx(n.model(n("Mul", y, n("Add", n("Erf", y), 1.0))))
+
+
+def cuda_products():
+    """name: (function, inputs, result), for each intrinsic that format 1 has."""
+    sizes = (64, 64, 128)
+    return {
+        "float32": product(sizes),
+        "int8": product(sizes, "ik", "jk", types=INT8),
+        "dp4a": product(sizes, "ik", "jk", types=("uint8", "int8", "int32")),
+        "float16": product(sizes, types=FLOAT16),
+        "awkward": product((37, 50, 75), types=("float16", "float16", "float32")),
+    }
 
 
 MODELS = {"pfp": pfp, "int8": int8, "onnx": onnx}

@@ -59,7 +59,9 @@ def portable_math(body: tirx.Stmt, kind: str) -> tirx.Stmt:
         "pow": _signed_power,
         "exp10": lambda x: tirx.exp2(x * math.log2(10)),
         "log10": lambda x: tirx.log2(x) * math.log10(2),
-        "log1p": lambda x: tirx.Select(tirx.abs(x) < 0.01, x - x * x * (0.5 - x / 3), tirx.log(x + 1)),
+        "log1p": lambda x: tirx.Select(
+            tirx.abs(x) < 0.01, x - x * x * (0.5 - x / 3), tirx.log(x + 1)
+        ),
         "hypot": _hypotenuse,
         "fmod": lambda x, y: x - y * tirx.trunc(x / y),
     }

@@ -85,12 +85,16 @@ def _store(dtype: str) -> Pair:
         return tirx.BufferStore(tile, z[i, j], [i, j])
 
     def run(tile: Any, z: Any, lane: Any) -> tirx.Stmt:
-        def store(i: int) -> tirx.Stmt:
-            place = (lane // 4 + i % 4 * 4) * tile.ty.strides[0] + lane % 4 * 2 + i // 4 * 8
-            to = _OFFSET.value("handle", tile.access_ptr("w"), place * bytes_of(dtype))
-            return ptx.store_sums(dtype, 2)(to, z.access_ptr("r"), i)
+        word, kept = ("int", "int32") if dtype == "int32" else ("float", "float32")
+        read = ptx.DeviceFunction(f"{word}_sum", "void* c, int i", f"return (({word}*)c)[i];", word)
 
-        return sequence([store(i) for i in range(0, 8, 2)])
+        def store(i: int) -> tirx.Stmt:
+            place = [lane // 4 + i // 2 % 2 * 8, lane % 4 * 2 + i % 2 + i // 4 * 8]
+            return tirx.BufferStore(
+                tile, read.value(kept, z.access_ptr("r"), i).astype(dtype), place
+            )
+
+        return sequence([store(i) for i in range(8)])
 
     shape = (TILE, TILE)
     operands = [Operand(shape, dtype, DYNAMIC_SHARED), Operand(shape, dtype, "local")]

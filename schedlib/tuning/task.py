@@ -11,7 +11,7 @@ import msgspec
 from tvm import ir
 from tvm.s_tir import Schedule, ScheduleError
 
-from schedlib.base.errors import TVM_ERRORS, DoesNotFit, summarize
+from schedlib.base.errors import TVM_ERRORS, DoesNotFit, OverLimit, summarize
 from schedlib.base.options import GENERIC
 from schedlib.database.records import Record, trace_json
 from schedlib.database.workloads import Workload
@@ -199,7 +199,7 @@ class Task:
         knobs = Knobs(self.target, self.pinned, proposal.values)
         try:
             attempt = run_scheduler(self.default.scheduler, self.default.func, knobs)
-        except (DoesNotFit, ScheduleError):
+        except (DoesNotFit, OverLimit, ScheduleError):
             return None  # These knobs are no part of the space.
         except TVM_ERRORS as error:
             if not self.default.scheduler.is_builtin:

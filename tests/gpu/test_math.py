@@ -12,6 +12,7 @@ from tvm import te, tirx
 
 import schedlib
 
+
 def built(func, target, vector_math):
     target = schedlib.resolve_target(target)
     mod = schedlib.apply_schedule(func, target=target, vector_math=vector_math)

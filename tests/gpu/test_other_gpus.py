@@ -41,7 +41,9 @@ def check(request):
     kind, runner = RUNNERS[request.param]
 
     def check(func, family, inputs, *wanted, **knobs):
-        for got, expected in zip(runner(built(func, family, kind, **knobs), inputs), wanted, strict=True):
+        for got, expected in zip(
+            runner(built(func, family, kind, **knobs), inputs), wanted, strict=True
+        ):
             assert_close(got, expected)
 
     check.kind = kind
@@ -87,12 +89,19 @@ def test_tuple_valued_computes(check, name):
     if check.kind == "webgpu" and any(t.dtype == "float64" for t in tensors):
         pytest.skip("WebGPU has no float64")
     inputs = random_inputs(func, sum(isinstance(t.op, te.PlaceholderOp) for t in tensors))
-    check(func, family, inputs, *run(tvm.compile(func, "llvm")["main"], inputs, outputs_of(func, inputs)))
+    check(
+        func,
+        family,
+        inputs,
+        *run(tvm.compile(func, "llvm")["main"], inputs, outputs_of(func, inputs)),
+    )
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("runner", ["pocl", "wgpu"])
-@pytest.mark.parametrize("name", sorted(FUNCTIONS.keys() - {"quotient", "by a constant", "sin", "cos", "tan"}))
+@pytest.mark.parametrize(
+    "name", sorted(FUNCTIONS.keys() - {"quotient", "by a constant", "sin", "cos", "tan"})
+)
 def test_math(runner, name):
     """These APIs promise no exact quotient, and WebGPU no sine beyond π."""
     (kind, runner), (func, values, wanted) = RUNNERS[runner], elementwise(name)
@@ -120,7 +129,12 @@ def test_a_whole_model_builds(kind, model):
 
 @pytest.mark.parametrize(
     ("kind", "limit"),
-    [("opencl", 16384), ("metal", 32768), ("webgpu", 16384), ("webgpu -max_shared_memory_per_block=20000", 20000)],
+    [
+        ("opencl", 16384),
+        ("metal", 32768),
+        ("webgpu", 16384),
+        ("webgpu -max_shared_memory_per_block=20000", 20000),
+    ],
 )
 def test_each_has_its_own_limits(kind, limit):
     func, tile = gemm_relu_add(2048, 2048, 2048), {"block_m": 128, "block_n": 128}
