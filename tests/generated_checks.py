@@ -13,6 +13,7 @@ import numpy as np
 import tvm
 from gpu_kernels import Kernels
 from relax_programs import Graph
+from machine_code import compiled
 from simt import emulate
 from support import TARGETS, poison, run_model
 from te_programs import Program
@@ -69,10 +70,10 @@ def stock_is_right(program):
     return not (program.has_nans or is_empty or is_narrow)
 
 
-def run_program(kernel, program):
+def run_program(kernel, program, device=None):
     inputs = [value.data.astype(value.dtype, order="C") for value in program.inputs]
     outputs = [poison(value.data.shape, value.dtype) for value in program.outputs]
-    tensors = [tvm.runtime.tensor(array) for array in inputs + outputs]
+    tensors = [tvm.runtime.tensor(array, device) for array in inputs + outputs]
     kernel(*tensors)
     for tensor, original in zip(tensors, inputs):
         assert tensor.numpy().tobytes() == original.tobytes(), "an input was changed"
@@ -97,6 +98,20 @@ def check_cuda_program(chance, say=print):
         inputs = [value.data.astype(value.dtype, order="C") for value in program.inputs]
         for got in emulate(Kernels(mod, target), inputs):
             compare(got, [value.data for value in program.outputs], program, 1)
+
+
+def check_program_on_gpu(chance, say=print):
+    """With no GPU, it is only compiled."""
+    program, target = Program(chance), schedlib.resolve_target("cuda")
+    say(program.func.script())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", schedlib.SchedlibWarning)
+        kernels = Kernels(schedlib.apply_schedule(program.func, target=target), target)
+    if tvm.cuda().exist:
+        got = run_program(kernels.executable["main"], program, tvm.cuda())
+        compare(got, [value.data for value in program.outputs], program, 1)
+    elif kernels.source:
+        compiled(kernels, "ptx")
 
 
 def check_relax_graph(chance, say=print):
@@ -133,5 +148,6 @@ def hunt(check, seeds):
 
 if __name__ == "__main__":
     kind, first, count = sys.argv[1], *map(int, sys.argv[2:])
-    check = {"te": check_te_program, "cuda": check_cuda_program, "relax": check_relax_graph}[kind]
-    sys.exit(hunt(check, range(first, first + count)))
+    checks = {"te": check_te_program, "relax": check_relax_graph}
+    checks |= {"cuda": check_cuda_program, "gpu": check_program_on_gpu}
+    sys.exit(hunt(checks[kind], range(first, first + count)))

@@ -40,7 +40,7 @@ class Kernels:
     def __init__(self, mod, target, vector_math=True):
         with tvm.transform.PassContext(instruments=[capture := _Capture()]):
             self.executable = build_module(mod, target, vector_math)
-        self.source = self.executable.mod.imports[0].inspect_source()
+        self.source = "".join(part.inspect_source() for part in self.executable.mod.imports)
         self.target, self.mod, self.host = target, capture.mod, capture.mod["main"]
         names = {var.name_hint for var in capture.mod.get_global_vars()}
         calls = [call for call in find(self.host.body, ir.Call) if call.args]

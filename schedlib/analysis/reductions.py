@@ -20,7 +20,7 @@ def can_spread_over_lanes(stage: Stage) -> bool:
 
 def can_share_among_threads(stage: Stage) -> bool:
     """For other types TVM shuffles no registers, and assumes that a warp runs in lock step."""
-    is_shuffled = all(w.element_bytes >= 4 or w.dtype == "float16" for w in stage.writes)
+    is_shuffled = all(w.element_bytes >= 4 or "float16" in w.dtype for w in stage.writes)
     return is_shuffled and has_known_reducer(stage)
 
 

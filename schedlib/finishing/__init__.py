@@ -9,11 +9,11 @@ Each step checks what it assumes, and leaves other code as it is. docs/assumptio
 
 from collections.abc import Collection
 
-from tvm import s_tir, tirx
+from tvm import ir, s_tir, tirx
 from tvm.target import Target
 
 from schedlib.analysis.edits import in_root_block
-from schedlib.analysis.ir import find
+from schedlib.analysis.ir import dtype_of, find
 from schedlib.base import marks
 from schedlib.base.options import Options
 from schedlib.finishing import overlap
@@ -120,15 +120,26 @@ def _finish_loops(func: tirx.PrimFunc, options: Options) -> tirx.Stmt:
 def _for_gpu(func: tirx.PrimFunc, options: Options) -> tirx.PrimFunc:
     func = lower_shared_reductions(func)
     func = func.with_body(skip_empty_grids(hold_bindings(widen_sums(chain_products(func.body)))))
-    if any(marks.STAGES in loop.annotations for loop in find(func, tirx.For)):
-        func = _finish_products(to_plain_kernels(func))
+    has_products = any(marks.STAGES in loop.annotations for loop in find(func, tirx.For))
+    # TVM's own float32 stand-ins are wrong for float8's zero, subnormals and NaN.
+    has_float8 = any(
+        dtype_of(x).startswith("float8")
+        for x in find(func.body, (ir.TensorLoad, tirx.Cast, tirx.FloatImm))
+    )
+    if has_products or has_float8:
+        func = _finish_kernels(to_plain_kernels(func), has_float8 and has_narrow_floats(func))
     body = _with_gpu_math(keep_nans(cut_nested_expansions(func.body), on_gpu=True), options)
     # For a GPU, `tvm.compile` fuses a module again, and can crash on a scheduled function.
     return func.with_body(body).with_attr("op_pattern", marks.OPAQUE_PATTERN)
 
 
-def _finish_products(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    body = compute_between_vectors(build_pipelines(lay_out_tiles(func.body)))
+def _finish_kernels(func: tirx.PrimFunc, in_float32: bool) -> tirx.PrimFunc:
+    body = (
+        compute_in_float32(cut_nested_expansions(func.body), func.params)
+        if in_float32
+        else func.body
+    )
+    body = compute_between_vectors(build_pipelines(lay_out_tiles(body)))
     func = run_passes(func.with_body(place_in_arena(body)), s_tir.transform.ConvertSSA())
     return func.with_body(in_root_block(addresses_as_pointers(func.body)))
 

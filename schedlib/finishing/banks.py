@@ -7,7 +7,7 @@ one. Rows of a multiple of 128 bytes all start in the same bank.
 import math
 from typing import Any
 
-from tvm import ir, tirx
+from tvm import ir, sym, tirx
 
 from schedlib.analysis.edits import Place, move_accesses, rewrite, sequence, substitute
 from schedlib.analysis.ir import bytes_of, dtype_of, find, flat_offset, op_name
@@ -22,9 +22,12 @@ _ARENA_ALIGNMENT = _BANK_BYTES * _SWIZZLE_ROWS
 def lay_out_tiles(body: tirx.Stmt) -> tirx.Stmt:
     """Assumes that every access to a marked tile is to one element, or to one aligned chunk."""
     places: dict[ir.Var, Place] = {}
-    for loop in find(body, tirx.For):
+    loops = find(body, tirx.For)
+    vectors = (f for f in loops if f.kind == tirx.ForKind.VECTORIZED or marks.PATCH in f.annotations)
+    first_lanes = {loop.loop_var: loop.min for loop in vectors}
+    for loop in loops:
         if marks.SWIZZLE in loop.annotations:
-            places[shared_tile(loop)] = _swizzled(shared_tile(loop))
+            places[shared_tile(loop)] = _swizzled(shared_tile(loop), first_lanes)
         elif padding := int(loop.annotations.get(marks.PADDING, 0)):
             places[shared_tile(loop)] = _padded(shared_tile(loop), padding)
 
@@ -55,11 +58,8 @@ def place_in_arena(body: tirx.Stmt) -> tirx.Stmt:
             ends.append(
                 starts[tile] + math.prod(map(int, tile.ty.shape)) * bytes_of(dtype_of(tile))
             )
-        # TVM gives an allocation the type of its views if they agree, and keeps its length.
-        dtype = dtype_of(tiles[0])
-        shape, scope = [-(-max(ends) // bytes_of(dtype))], DYNAMIC_SHARED
         arena = tirx.decl_buffer(
-            shape, dtype, "arena", scope=scope, data_alignment=_ARENA_ALIGNMENT
+            [max(ends)], "uint8", "arena", scope=DYNAMIC_SHARED, data_alignment=_ARENA_ALIGNMENT
         )
         views = {tile: _view(tile, start) for tile, start in starts.items()}
 
@@ -68,7 +68,8 @@ def place_in_arena(body: tirx.Stmt) -> tirx.Stmt:
             return allocation if view is None else tirx.DeclBuffer(view, data=arena.data)
 
         inside = substitute(rewrite(kernel.body, tirx.AllocBuffer, declare), views)
-        inside = sequence([tirx.AllocBuffer(arena), inside])
+        # Unless it sees a byte loaded, TVM gives the arena its views' type and keeps its length.
+        inside = sequence([tirx.AllocBuffer(arena), tirx.Evaluate(arena[0]), inside])
         return tirx.AttrStmt(kernel.node, kernel.attr_key, kernel.value, inside)
 
     return rewrite(body, tirx.AttrStmt, place)
@@ -102,7 +103,7 @@ def _padded(tile: ir.Var, padding: int) -> Place:
     return lambda *index: (padded, list(index[-2:]))
 
 
-def _swizzled(tile: ir.Var) -> Place:
+def _swizzled(tile: ir.Var, first_lanes: dict[ir.Var, ir.Expr]) -> Place:
     """Panels of up to 128 bytes a row, in which a chunk's number is XORed with its line's.
 
     That is also the layout which `wgmma` reads, if the tile starts where the pattern does.
@@ -114,10 +115,12 @@ def _swizzled(tile: ir.Var) -> Place:
     panels = reshaped(tile, [columns // width, rows, width], width * size * _SWIZZLE_ROWS)
 
     def place(*index: Any) -> tuple[ir.Var, list[Any]]:
-        row, column = index[-2:]
+        # A vector's lanes are added last, so that TVM still sees them as neighbours.
+        row, column = index[-2], substitute(index[-1], first_lanes)
+        lane = sym.Analyzer().simplify(index[-1] - column)
         line = row // (_BANK_BYTES // size // width) % (width // chunk)
         number = column % width // chunk
         number = tirx.bitwise_xor(number, line.astype(dtype_of(number)))
-        return panels, [column // width, row, number * chunk + column % chunk]
+        return panels, [column // width, row, number * chunk + column % chunk + lane]
 
     return place

@@ -20,6 +20,8 @@ _INVERSES = {"asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh"}
 _LIBDEVICE = {"pow", "exp", "exp2", "exp10", "log", "log2", "log10", "log1p", "sin", "cos", "tan"}
 _LIBDEVICE |= {"tanh", "sinh", "cosh", "erf", "hypot", "fmod", "copysign", *_INVERSES}
 _ROUNDINGS = ("floor", "ceil", "round", "nearbyint", "trunc")
+# TVM's own takes the address of its operand, which a constant does not have.
+_BIT_CASTS = {("float32", "uint32"): "__float_as_uint", ("uint32", "float32"): "__uint_as_float"}
 
 
 def accurate_cuda_math(body: tirx.Stmt, fast_exp: bool) -> tirx.Stmt:
@@ -38,6 +40,9 @@ def accurate_cuda_math(body: tirx.Stmt, fast_exp: bool) -> tirx.Stmt:
 
     def mend(node: Any) -> ir.Expr:
         name, is_division = op_name(node), isinstance(node, tirx.Div)
+        if name == "reinterpret" and isinstance(node.ty, ir.PrimType):
+            cast = _BIT_CASTS.get((dtype_of(node.args[0]), dtype_of(node)))
+            return tirx.call_pure_extern(dtype_of(node), cast, *node.args) if cast else node
         is_math = is_division or name in composed or name in _LIBDEVICE
         if not is_math or dtype_of(node) not in _FLOATS:
             return node

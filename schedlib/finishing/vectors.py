@@ -24,7 +24,8 @@ def _apart(loop: tirx.For) -> tirx.Stmt:
         return new_loop(lane, lanes, kind, step)
 
     def moves_as_one(access: ir.TensorLoad) -> bool:
-        if access.source.ty.strides or dtype_of(access) == "bool" or not access.indices:
+        dtype = dtype_of(access)
+        if access.source.ty.strides or dtype == "bool" or "float8" in dtype or not access.indices:
             return False
         analyzer = sym.Analyzer()
         analyzer.bind(lane, ir.Range(loop.extent))

@@ -1,6 +1,6 @@
-"""A GPU thread's running sums of 16-bit floats are kept in float32, as the tensor cores' are.
+"""A GPU's running sums of 16-bit floats are kept in float32, as the tensor cores' are.
 
-In bfloat16, adding 1 to 256 gives 256.
+In bfloat16, adding 1 to 256 gives 256. Nor can TVM shuffle that type between a warp's lanes.
 """
 
 from typing import Any
@@ -8,40 +8,59 @@ from typing import Any
 from tvm import ir, s_tir, tirx
 
 from schedlib.analysis.edits import rewrite, substitute
-from schedlib.analysis.ir import dtype_of, find
+from schedlib.analysis.ir import dtype_of, find, op_name
 from schedlib.analysis.reducers import is_own
 
 _HALVES = ("float16", "bfloat16")
 
 
 def widen_sums(body: tirx.Stmt) -> tirx.Stmt:
-    """Only of registers that nothing reaches but loads and stores of single elements."""
+    """Only registers that no intrinsic views. What threads reduce together is widened too."""
 
     def is_sum(store: tirx.BufferStore) -> bool:
         return isinstance(store.value, tirx.Add) and is_own(store.value.a, store)
 
-    viewed = {m.source.source for block in find(body, s_tir.SBlock) for m in block.match_buffers}
-    sums = {store.buffer for store in find(body, tirx.BufferStore) if is_sum(store)} - viewed
+    shared = [call for call in find(body, ir.Call) if op_name(call) == "tvm_thread_allreduce"]
+    sums = {store.buffer for store in find(body, tirx.BufferStore) if is_sum(store)}
+    sums |= {load.source for load in find(shared, ir.TensorLoad)}
+    sums -= {m.source.source for block in find(body, s_tir.SBlock) for m in block.match_buffers}
     wide = {
         buffer: tirx.decl_buffer(buffer.ty.shape, "float32", buffer.name, scope="local")
         for buffer in sums
         if buffer.scope() == "local" and dtype_of(buffer) in _HALVES
     }
+    held = set(wide.values())
+
+    def unrounded(term: ir.Expr) -> ir.Expr:
+        is_rounded = isinstance(term, tirx.Cast) and getattr(term.value, "source", None) in held
+        return term.value if is_rounded else term
 
     def exact(term: ir.Expr) -> ir.Expr:
         if isinstance(term, tirx.Mul | tirx.Add):
             return type(term)(exact(term.a), exact(term.b))
-        is_narrowed = isinstance(term, tirx.Cast) and getattr(term.value, "source", None) in held
-        return term.value if is_narrowed else term.astype("float32")
+        return unrounded(term).astype("float32")
 
-    def widen(access: Any) -> Any:
-        if isinstance(access, ir.TensorLoad) and access.source in wide:
-            return tirx.BufferLoad(wide[access.source], access.indices).astype(dtype_of(access))
-        if isinstance(access, tirx.BufferStore) and access.buffer in wide:
-            return tirx.BufferStore(wide[access.buffer], exact(access.value), access.indices)
-        return access
+    def widen(node: Any) -> Any:
+        if isinstance(node, ir.TensorLoad) and node.source in wide:
+            return tirx.BufferLoad(wide[node.source], node.indices).astype(dtype_of(node))
+        if isinstance(node, tirx.BufferStore) and node.buffer in wide:
+            return tirx.BufferStore(wide[node.buffer], exact(node.value), node.indices)
+        if isinstance(node, tirx.AttrStmt) and node.attr_key == "reduce_scope":
+            call = node.body.value
+            call = ir.Call(call.op, [*map(unrounded, call.args)], ret_ty=call.ty)
+            return tirx.AttrStmt(
+                _widened(node.node), node.attr_key, node.value, tirx.Evaluate(call)
+            )
+        return node
 
-    held = set(wide.values())
-    return (
-        substitute(rewrite(body, (ir.TensorLoad, tirx.BufferStore), widen), wide) if wide else body
-    )
+    kinds = (ir.TensorLoad, tirx.BufferStore, tirx.AttrStmt)
+    return substitute(rewrite(body, kinds, widen), wide) if wide else body
+
+
+def _widened(reducer: tirx.CommReducer) -> tirx.CommReducer:
+    """TVM shares only sums, maxima and minima, each of its own two operands."""
+    types = ["float32" if dtype_of(x) in _HALVES else dtype_of(x) for x in reducer.lhs]
+    left, right = ([ir.Var(name, dtype) for dtype in types] for name in "xy")
+    results = [type(r)(x, y) for r, x, y in zip(reducer.result, left, right, strict=True)]
+    starts = [start.astype(t) for start, t in zip(reducer.identity_element, types, strict=True)]
+    return tirx.CommReducer(left, right, results, starts)

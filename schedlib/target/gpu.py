@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from tvm import DataType
 from tvm.target import Target
 
 from schedlib.base.errors import SchedlibError
@@ -48,10 +49,11 @@ class Gpu:
         """CUDA gives more than 48 KiB only to dynamic allocations, which the others lack."""
         return DYNAMIC_SHARED if self.capability else "shared"
 
-    @property
-    def most_lanes(self) -> int:
-        """Of a vector."""
-        return COPY_BYTES if self.capability else 4
+    def most_lanes(self, dtype: str) -> int:
+        """Of a vector. Types that are computed in float32 have none."""
+        if dtype.startswith("float8") or (dtype == "bfloat16" and self.capability < 80):
+            return 1
+        return min(COPY_BYTES // DataType(dtype).itemsize, COPY_BYTES if self.capability else 4)
 
     @property
     def copies_asynchronously(self) -> bool:

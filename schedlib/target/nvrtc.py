@@ -37,8 +37,8 @@ def check_chip(arch: str) -> None:
     if capability_of(arch) not in chips:
         advice = "an older" if capability_of(arch) < max(chips) else "a newer"
         raise SchedlibError(
-            f"CUDA {version} cannot compile for {arch}, only for sm_{min(chips)} to sm_{max(chips)}."
-            f" Install {advice} cuda-bindings and NVRTC."
+            f"CUDA {version} cannot compile for {arch}, only for sm_{min(chips)} to "
+            f"sm_{max(chips)}. Install {advice} cuda-bindings and NVRTC."
         )
 
 

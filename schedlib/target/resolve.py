@@ -137,7 +137,7 @@ def target_key(target: Target) -> str:
 
 
 def keys_that_suit(key: str) -> tuple[str, str]:
-    """The targets whose records a target may use: itself, and Hopper without its own instructions."""
+    """Whose records a target may use: its own, and Hopper's without its own instructions."""
     return key, key.replace(HOPPER, HOPPER.rstrip("a"))
 
 

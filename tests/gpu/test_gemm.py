@@ -27,7 +27,7 @@ TEXTBOOK = {"block_m": 64, "block_n": 64, "block_k": 64, "threads_m": 16, "threa
 @pytest.mark.parametrize(
     ("shape", "knobs"),
     [
-        ((128, 64, 128), {**TEXTBOOK, "stages": 1, "vthreads_m": 1, "vthreads_n": 1}),
+        ((128, 64, 128), {**TEXTBOOK, "split_k": 1, "stages": 1, "vthreads_m": 1, "vthreads_n": 1}),
         ((128, 256, 80), {"block_m": 128, "block_n": 128, "split_k": 1}),
         ((64, 32, 64), {"stages": 2, "pad": False}),
         ((67, 45, 53), {}),
@@ -162,11 +162,12 @@ def test_the_emulator_sees_a_missing_barrier_or_wait(knobs, old, new):
 def test_every_knob_changes_the_code(instruction):
     func = product((1024, 256, 1024), "ik", "jk", types=INT8)[0]
     pinned = {"instruction": instruction, "block_m": 128, "block_n": 128, "block_k": 64}
+    pinned |= {"split_k": 1}
     pinned |= {"turn": False} if instruction == "fma" else {}
     default = scheduled(func, "dense", HOPPER, **pinned)
     knobs, source = schedlib.explain(default)[0].knobs, Kernels(default, HOPPER).source
     for name in knobs.keys() - {"instruction"}:
-        value, others = knobs[name], {n: v for n, v in knobs.items() if n != f"v{name}"}
+        value, others = knobs[name], {n: v for n, v in knobs.items() if n == name or n != f"vthreads{name[-2:]}"}
         for other in [not value] if isinstance(value, bool) else [value // 2 or 2, value * 2]:
             try:
                 mod = scheduled(func, "dense", HOPPER, **others | {name: other})

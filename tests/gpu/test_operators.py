@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.special
 import tuple_cases
 import tvm
 from gpu_cases import OPERATORS, operator_case
@@ -41,6 +42,16 @@ def test_a_whole_model_runs(model, shape):
     assert_close(
         vm["main"](tvm.runtime.tensor(x, tvm.cuda())).numpy(), reference(model, x)[0], 1e-3
     )
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_sixteen_bit_softmax_takes_a_block_for_each_row(check_cuda, dtype):
+    x = te.placeholder((3, 3000), dtype)
+    (data,) = random_inputs(func := te.create_prim_func([x, topi.nn.softmax(x) * 1000]), 1)
+    kernels = check_cuda(
+        func, "reduction", [data], scipy.special.softmax(np.float64(data), 1) * 1000
+    )
+    assert [launch.blocks for launch in kernels.launches_on(kernels.arrays([]))] == [3]
 
 
 def test_pfp_dense(check_cuda):
@@ -127,6 +138,14 @@ def many_products(count, dtype):
 @pytest.mark.parametrize(("count", "dtype"), [(2, "int32"), (9, "float64")])
 def test_products_with_many_outputs(check_cuda, count, dtype):
     check_against_cpu(check_cuda, many_products(count, dtype), "dense")
+
+
+@pytest.mark.parametrize("unread", ["sum", "epilogue"])
+def test_a_result_that_nothing_reads(check_cuda, unread):
+    *inputs, first, second = many_products(2, "float32")
+    if unread == "epilogue":
+        first, _ = te.compute(first.shape, lambda *i: (first(*i) + second(*i), te.exp(first(*i))))
+    check_against_cpu(check_cuda, [*inputs, first], "dense")
 
 
 def test_defaults_that_a_chip_cannot_run_give_way_to_a_plain_kernel():

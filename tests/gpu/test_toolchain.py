@@ -11,7 +11,7 @@ from gpu_kernels import Kernels, run_on_gpu
 from machine_code import compiled
 from released_models import cuda_products
 from simt import emulate
-from support import assert_close
+from support import assert_close, module
 from tvm.target import Target
 
 import schedlib
@@ -60,6 +60,17 @@ def test_a_missing_compiler_is_named(with_a_gpu, monkeypatch, capsys):
         schedlib.compile(gemm_relu_add(8, 8, 8), "cuda -arch=sm_80")
     main(["doctor"])
     assert "cuda-bindings is not installed" in capsys.readouterr().out
+
+
+def test_products_of_different_types_compile_in_one_module():
+    types = {
+        "main": INT8,
+        "other": ("float32",) * 3,
+        "emulated": ("bfloat16", "bfloat16", "float32"),
+    }
+    functions = {name: product((40, 48, 96), types=t)[0] for name, t in types.items()}
+    target = schedlib.resolve_target("cuda -arch=sm_75")
+    assert compiled(Kernels(schedlib.apply_schedule(module(**functions), target=target), target))
 
 
 def test_a_hopper_gets_its_own_instructions(with_a_gpu):

@@ -45,6 +45,8 @@ template <class T> uint pack(T x, T y) { T pair[] = {x, y}; return *(uint*)pair;
 #define __pack_nv_bfloat162 pack<nv_bfloat16>
 inline half __float2half_rn(float x) { return x; }
 inline nv_bfloat16 __float2bfloat16_rn(float x) { return x; }
+inline uint __float_as_uint(float x) { return *(uint*)&x; }
+inline float __uint_as_float(uint x) { return *(float*)&x; }
 inline float __fdiv_rn(float x, float y) { return x / y; }
 inline float __fsqrt_rn(float x) { return sqrtf(x); }
 template <class A, class B> auto max(A a, B b) { return a > b ? a : b; }

@@ -59,8 +59,8 @@ class TiledProduct(Rule[Contraction]):
     def problem(self) -> Problem:
         program, stage = self.program, self.view.stage
         is_static = all(axis.is_static for axis in stage.axes)
-        # Partial sums pass through memory, where 16 bits would round them.
-        is_one_sum = sums_from_zero(stage) and stage.writes[0].element_bytes >= 4
+        # Partial sums pass through memory in the sum's own type, and float8 is too coarse for that.
+        is_one_sum = sums_from_zero(stage) and "float8" not in stage.writes[0].dtype
         may_split = is_static and is_one_sum and not epilogue_of(program, stage)[1]
         return Problem(
             self.view, sources_of(program, self.view), gpu_of(self.knobs.target), may_split

@@ -41,13 +41,13 @@ def shared_bytes(gemm: Contraction, sources: list[Source], tiling: Tiling) -> in
 
 
 def registers(gemm: Contraction, sources: list[Source], tiling: Tiling) -> int:
-    """For a thread's sums, and for one step's operands."""
+    """For a thread's sums, and for one instruction's operands."""
     instruction = tiling.instruction
     sum_bytes = sum(write.element_bytes for write in gemm.stage.writes)
     sum_bytes = 4 if instruction.on_tensor_cores else sum_bytes
     held = tiling.share(0) * tiling.share(1) * sum_bytes
     for source in [] if instruction.reads_shared_memory else sources:
-        depth = 1 if tiling.turn else tiling.load_depth(source.operand.dtype)
+        depth = instruction.depth(source.operand.dtype)
         held += tiling.share(source.side) * depth * source.operand.element_bytes
     return held // instruction.lanes // 4 + _SPARE_REGISTERS
 

@@ -113,7 +113,8 @@ def _largest_reads(stage: Stage) -> list[Access]:
 
 def _column(stage: Stage) -> Axis | None:
     reads = _largest_reads(stage)
-    return next((a for a in stage.spatial if any(read.stride(a) == 1 for read in reads)), None)
+    known = (axis for axis in stage.spatial if axis.is_static)
+    return next((axis for axis in known if any(read.stride(axis) == 1 for read in reads)), None)
 
 
 def _in_one_block(members: list[Member], program: Program) -> list[Member]:

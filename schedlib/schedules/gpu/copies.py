@@ -49,7 +49,7 @@ def load_registers(sch: Schedule, block: SBlockRV, fetch: Fetch, tiling: Tiling)
     rows, row = sch.get_loops(block)[-2:]
     dtype, side = fetch.source.operand.dtype, fetch.source.side
     if not tiling.instruction.on_tensor_cores:
-        _vectorize_rows(sch, rows, row, min(COPY_BYTES // bytes_of(dtype), tiling.gpu.most_lanes))
+        _vectorize_rows(sch, rows, row, tiling.gpu.most_lanes(dtype))
         return
     if not fetch.depth_last:
         sch.transform_layout(block, ("write", 0), _transposed)
@@ -85,7 +85,8 @@ def _write_through_shared(
         sch.transform_layout(sums, ("write", 0), _transposed)
     dtype = dtype_of(sch.get(sums).writes[0].source)
     store = cuda.name("store_sums", dtype, *tiling.tile, is_turned)
-    stores = _tensorize_tiles(sch, *sch.get_loops(sums)[-2:], tiling.tile, store)
+    down, across = sch.get_loops(sums)[-2:]
+    stores = _tensorize_tiles(sch, down, across, tiling.tile, store)
     sch.annotate(stores, marks.EXCHANGE, 1)
     if tiling.pad or tiling.swizzle:
         # Lanes store two neighbours of each of eight rows; turned, eight of every other row.
@@ -102,7 +103,7 @@ def _write_through_shared(
 def _along_output(
     sch: Schedule, block: SBlockRV, followers: list[SBlockRV]
 ) -> tuple[LoopRV, LoopRV, bool]:
-    """Inline `followers`. Gives the tile's loops, the output's neighbours last, and if they swapped."""
+    """Inline `followers`. Gives the tile's loops, along the output last, and if that swaps them."""
     down, across = sch.get_loops(block)[-2:]
     for follower in followers:
         sch.reverse_compute_inline(follower)

@@ -42,8 +42,12 @@ def normalize(
         _fuse_dimensions(program, block, ("read", index), stage, groups)
     inlined, followers = epilogue_of(program, stage)
     outputs = []
-    for index in range(len(stage.block.writes)):
+    for index, region in enumerate(stage.block.writes):
         outputs.append([sch.reindex(block, ("write", index))])
+        if program.is_private(
+            region.source, [stage]
+        ):  # Unread, it would be allocated in the kernel.
+            sch.set_scope(outputs[-1][0], 0, "local")
         _fuse_dimensions(program, block, ("write", index), stage, [batch, rows, columns])
     by_position = {axis.position: axis for axis in stage.axes}
     variables = [by_position.get(i) for i in range(len(stage.block.iter_vars))]
@@ -118,9 +122,10 @@ def _in_registers(program: Program, gemm: Contraction, followers: list[Member]) 
         stage, block = member.stage, program.take(member.stage)
         for index in range(len(stage.block.writes)):
             write = output_access(stage, index)
-            if not any(write.buffer in reader.inputs for reader in group):
+            is_private = program.is_private(write.buffer, group)
+            if not is_private and not any(write.buffer in reader.inputs for reader in group):
                 continue
-            if not program.is_private(write.buffer, group):
+            if not is_private:
                 readers = [program.blocks[s] for s in group if write.buffer in s.inputs]
                 copy = sch.cache_write(block, index, "local", readers)
                 copies.append((copy, dimensions(write, member.axes)))

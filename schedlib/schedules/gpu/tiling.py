@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from schedlib.intrinsics import cuda
 from schedlib.intrinsics.gpu_instructions import Instruction
 from schedlib.schedules.gpu.sources import Source
-from schedlib.target.gpu import COPY_BYTES, Gpu
+from schedlib.target.gpu import Gpu
 
 _WORD_BYTES = 4
 
@@ -71,13 +71,13 @@ class Tiling:
             depth_last = False
         own, depth = self.block[source.side], self.block[2]
         along, across = (depth, own) if source.along_depth else (own, depth)
-        # TVM computes on vectors of at most four.
-        most = min(COPY_BYTES // size, self.gpu.most_lanes if source.is_copy else 4)
+        most = self.gpu.most_lanes(source.operand.dtype)
+        most = most if source.is_copy else min(most, 4)  # A prologue may read wider types.
         width, is_turned = math.gcd(most, source.run, along), depth_last != source.along_depth
-        height = math.gcd(max(_WORD_BYTES // size, 1), across) if is_turned else 1
+        height = math.gcd(max(_WORD_BYTES // size, 1), across, most) if is_turned else 1
         method = "copy" if source.is_copy else "compute"
         is_direct = source.is_copy and width * size >= _WORD_BYTES and (not is_turned or width == 1)
-        if is_direct and self.gpu.copies_asynchronously and self.stages > 1:
+        if is_direct and self.gpu.copies_asynchronously:
             method = "async"
         shape = (own, depth) if depth_last else (depth, own)
         return Fetch(source, depth_last, shape, width, height, method)
