@@ -25,6 +25,7 @@ from schedlib.target.resolve import (
     resolve_remote_target,
     resolve_target,
     target_key,
+    without_hoppers_own,
 )
 from schedlib.tuning.budget import Budget
 from schedlib.tuning.checks import check_functions
@@ -172,7 +173,7 @@ def verify(
 
 def space(schedule: ScheduleLike = AUTO, target: TargetLike = None, **knobs: Any) -> ScheduleFn:
     """A schedule's knobs as a space for stock MetaSchedule: `ms.tune_tir(..., space=...)`."""
-    target = resolve_target(target)
+    target = without_hoppers_own(resolve_target(target))  # `wgmma` needs our finishing step.
     return schedule_space(find_schedulers(schedule, target, knobs), target, knobs)
 
 

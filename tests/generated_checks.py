@@ -12,8 +12,8 @@ import warnings
 import numpy as np
 import tvm
 from gpu_kernels import Kernels
-from relax_programs import Graph
 from machine_code import compiled
+from relax_programs import Graph
 from simt import emulate
 from support import TARGETS, poison, run_model
 from te_programs import Program

@@ -30,7 +30,9 @@ LOAD_AHEAD = "schedlib.load_ahead"
 # On a loop that fetches a tile: how. "async" and "copy" promise that the lanes of each vector load
 # aligned neighbours, or else are all zero. "compute" promises nothing.
 FETCH = "schedlib.fetch"
-# On a loop within that one: what its steps load become neighbours in shared memory.
+# On its innermost loop: a vector, but of more lanes than TVM could guard or gather.
+WIDE_VECTOR = "schedlib.wide_vector"
+# On the loop around a vector: what its steps load become neighbours in shared memory.
 PATCH = "schedlib.patch"
 # On a loop: it stores into shared memory for other threads, so it needs a barrier on either side.
 EXCHANGE = "schedlib.exchange"

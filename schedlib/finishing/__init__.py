@@ -48,7 +48,7 @@ from schedlib.finishing.temporaries import (
 from schedlib.finishing.threads import lower_shared_reductions, skip_empty_grids
 from schedlib.finishing.transposes import transpose_in_registers
 from schedlib.finishing.vector_math import call_lane_by_lane, inline_math
-from schedlib.finishing.vectors import compute_between_vectors
+from schedlib.finishing.vectors import compute_between_vectors, restore_wide_vectors
 from schedlib.finishing.wide_sums import widen_sums
 from schedlib.target.cpu import cpu_of
 from schedlib.target.resolve import is_cpu
@@ -139,7 +139,7 @@ def _finish_kernels(func: tirx.PrimFunc, in_float32: bool) -> tirx.PrimFunc:
         if in_float32
         else func.body
     )
-    body = compute_between_vectors(build_pipelines(lay_out_tiles(body)))
+    body = compute_between_vectors(build_pipelines(lay_out_tiles(restore_wide_vectors(body))))
     func = run_passes(func.with_body(place_in_arena(body)), s_tir.transform.ConvertSSA())
     return func.with_body(in_root_block(addresses_as_pointers(func.body)))
 

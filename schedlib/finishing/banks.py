@@ -23,7 +23,9 @@ def lay_out_tiles(body: tirx.Stmt) -> tirx.Stmt:
     """Assumes that every access to a marked tile is to one element, or to one aligned chunk."""
     places: dict[ir.Var, Place] = {}
     loops = find(body, tirx.For)
-    vectors = (f for f in loops if f.kind == tirx.ForKind.VECTORIZED or marks.PATCH in f.annotations)
+    vectors = (
+        f for f in loops if f.kind == tirx.ForKind.VECTORIZED or marks.PATCH in f.annotations
+    )
     first_lanes = {loop.loop_var: loop.min for loop in vectors}
     for loop in loops:
         if marks.SWIZZLE in loop.annotations:

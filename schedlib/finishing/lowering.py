@@ -31,19 +31,31 @@ def to_plain_kernels(func: tirx.PrimFunc) -> tirx.PrimFunc:
         passes.LiftThreadBinding(),
     )
     steps = passes.UnifyThreadBinding(), passes.LowerMatchBuffer(), passes.LowerOpaqueBlock()
-    return run_passes(_compacted(func), *steps, passes.StmtSimplify())
+    func = run_passes(_compacted(func), *steps)
+    return run_passes(func.with_body(pointers_as_addresses(func.body)), passes.StmtSimplify())
+
+
+def pointers_as_addresses(body: tirx.Stmt) -> tirx.Stmt:
+    """Each `access_ptr` becomes the address of a load, which moves when its buffer is laid out."""
+
+    def address(call: ir.Call) -> ir.Expr:
+        if op_name(call) != "tvm_access_ptr":
+            return call
+        buffer, offset, indices = find(call.args[1], ir.Var)[-1], call.args[2], []
+        for extent in reversed(list(buffer.ty.shape)[1:]):
+            offset, indices = offset // extent, [offset % extent, *indices]
+        return tirx.address_of(tirx.BufferLoad(buffer, [offset, *indices]))
+
+    return rewrite(body, ir.Call, address)
 
 
 def addresses_as_pointers(body: tirx.Stmt) -> tirx.Stmt:
-    """An intrinsic reaches on from the address of one element, which TVM takes for no access.
-
-    It would cut a fragment down to that element. It leaves the buffer of an `access_ptr` whole.
-    """
+    """And back, for registers: TVM would cut a fragment down to the one element that it sees."""
 
     def pointer(call: ir.Call) -> ir.Expr:
         if op_name(call) != "address_of" or (load := call.args[0]).source.scope() != "local":
             return call
-        return load.source.access_ptr("w", offset=flat_offset(load), extent=1)
+        return load.source.access_ptr("rw", offset=flat_offset(load), extent=1)
 
     return rewrite(body, ir.Call, pointer)
 

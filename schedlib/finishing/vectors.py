@@ -9,7 +9,17 @@ from schedlib.analysis.affine import Affine
 from schedlib.analysis.edits import rewrite, sequence
 from schedlib.analysis.effects import unconditional_loads
 from schedlib.analysis.ir import dtype_of, flat_offset, static, variables
+from schedlib.base import marks
 from schedlib.finishing.loops import new_loop, registers
+
+
+def restore_wide_vectors(body: tirx.Stmt) -> tirx.Stmt:
+    def restore(loop: tirx.For) -> tirx.For:
+        if marks.WIDE_VECTOR not in loop.annotations:
+            return loop
+        return new_loop(loop.loop_var, int(loop.extent), tirx.ForKind.VECTORIZED, loop.body)
+
+    return rewrite(body, tirx.For, restore)
 
 
 def compute_between_vectors(body: tirx.Stmt) -> tirx.Stmt:

@@ -5,7 +5,8 @@ tile's first row, and 16-bit sums as float32. Only these intrinsics touch such a
 agree only with each other. Once loops are unrolled every index is a constant, and the compiler
 drops the rest.
 
-Shared memory is reached by the addresses of elements, so that finishing may lay it out freely.
+Each pointer is to one element, so that finishing may lay a shared tile out anew. `wgmma` needs that
+step, and does not build without it. The others are right in stock TVM too.
 """
 
 from collections.abc import Callable
@@ -76,7 +77,7 @@ def load_fragment(dtype: str, side: int, transposed: bool) -> Pair:
         down_first = (lane % 16, lane // 16)
         row, half = down_first if side == transposed else (lane // 16 * 8 + lane % 8, lane // 8 % 2)
         start = _at(tile, row, half * (shape[1] // 2))
-        return ptx.load_matrices(transposed)(_at(fragment), start)
+        return ptx.load_matrices(transposed)(_at(fragment, mode="w"), start)
 
     operands = [Operand(shape, dtype, "local"), Operand(shape, dtype, DYNAMIC_SHARED)]
     return define(operands, "SS", shape, element, in_each_lane(TILE, run))
@@ -84,7 +85,7 @@ def load_fragment(dtype: str, side: int, transposed: bool) -> Pair:
 
 def warp_product(a: str, b: str, c: str, saturate: bool) -> Pair:
     def run(z: Any, x: Any, y: Any, _lane: Any) -> tirx.Stmt:
-        return ptx.warp_product(a, b, c, saturate)(_at(z), _at(x), _at(y))
+        return ptx.warp_product(a, b, c, saturate)(_at(z, mode="rw"), _at(x), _at(y))
 
     return tile_product((a, b, c), (TILE, TILE), "local", (False, False), run)
 
@@ -102,7 +103,7 @@ def warpgroup_product(a: str, b: str, c: str, saturate: bool, columns: int, *fla
 
     def run(z: Any, x: Any, y: Any, _lane: Any) -> tirx.Stmt:
         multiply = ptx.warpgroup_product(a, b, c, saturate, columns, transposed)
-        return multiply(_at(z), *map(describe, (x, y), transposed))
+        return multiply(_at(z, mode="rw"), *map(describe, (x, y), transposed))
 
     return tile_product((a, b, c), (WARPGROUP_ROWS, columns), DYNAMIC_SHARED, transposed, run)
 
@@ -112,7 +113,7 @@ def clear_sums(dtype: str, rows: int, columns: int) -> Pair:
         return tirx.BufferStore(z, tirx.const(0, dtype), [i, j])
 
     def run(z: Any, _lane: Any) -> tirx.Stmt:
-        return _unrolled(columns // 2, lambda i: ptx.clear_sum(dtype)(_at(z), i))
+        return _unrolled(columns // 2, lambda i: ptx.clear_sum(dtype)(_at(z, mode="w"), i))
 
     shape = (rows, columns)
     return define([Operand(shape, dtype, "local")], "SS", shape, element, in_each_lane(rows, run))
@@ -120,18 +121,22 @@ def clear_sums(dtype: str, rows: int, columns: int) -> Pair:
 
 def store_sums(dtype: str, rows: int, columns: int, turned: bool) -> Pair:
     """A lane holds two neighbours of two rows in each eight columns. A warp holds 16 rows."""
-    order, count = (-1, 1) if turned else (1, 2)
+    order = -1 if turned else 1
 
     def element(tile: Any, z: Any, i: Any, j: Any) -> tirx.Stmt:
         return tirx.BufferStore(tile, z[i, j], [i, j][::order])
 
     def run(tile: Any, z: Any, lane: Any) -> tirx.Stmt:
-        def store(i: Any) -> tirx.Stmt:
-            row = lane // WARP * TILE + i // 2 % 2 * 8 + lane % WARP // 4
-            column = i // 4 * 8 + lane % 4 * 2 + i % 2
-            return ptx.store_sums(dtype, count)(_at(tile, *[row, column][::order]), _at(z), i)
+        def store(pair: Any) -> tirx.Stmt:
+            member = ir.Var("member", "int32")
+            row = lane // WARP * TILE + pair % 2 * 8 + lane % WARP // 4
+            column = pair // 2 * 8 + lane % 4 * 2 + member
+            value = ptx.read_sum(dtype).value(ptx.kept_as(dtype), _at(z), pair * 2 + member)
+            put = tirx.BufferStore(tile, value.astype(dtype), [row, column][::order])
+            kind = tirx.ForKind.UNROLLED if turned else tirx.ForKind.VECTORIZED
+            return tirx.For(member, 0, 2, kind, put)
 
-        return _unrolled(columns // 2 // count, lambda step: store(step * count))
+        return _unrolled(columns // 4, store)
 
     shape = (rows, columns)
     operands = [Operand(shape[::order], dtype, DYNAMIC_SHARED), Operand(shape, dtype, "local")]
@@ -176,5 +181,5 @@ def _unrolled(count: int, body: Callable[[ir.Var], tirx.Stmt]) -> tirx.Stmt:
     return tirx.For(step, 0, count, tirx.ForKind.UNROLLED, body(step))
 
 
-def _at(tile: ir.Var, row: Any = 0, column: Any = 0) -> ir.Expr:
-    return tirx.address_of(tirx.BufferLoad(tile, [row, column]))
+def _at(tile: Any, row: Any = 0, column: Any = 0, mode: str = "r") -> ir.Expr:
+    return tile.access_ptr(mode, offset=row * tile.ty.strides[0] + column, extent=1)

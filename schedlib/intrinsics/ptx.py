@@ -11,7 +11,6 @@ _TYPES |= {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
 # What a sum of each type is kept as: (PTX type, C type, register constraint).
 _SUMS = {"int32": ("s32", "int", "r")}
 _SUMS |= dict.fromkeys(("float16", "bfloat16", "float32"), ("f32", "float", "f"))
-_C_TYPES = {"int32": "int", "float32": "float", "float16": "half", "bfloat16": "nv_bfloat16"}
 
 
 @dataclass(frozen=True)
@@ -141,20 +140,20 @@ def clear_sum(dtype: str) -> DeviceFunction:
     return DeviceFunction(f"clear_{word}", "void* fragment, int i", body)
 
 
-def store_sums(dtype: str, count: int) -> DeviceFunction:
-    """The empty `asm` keeps the compiler from reading a sum before `wgmma` has been awaited."""
-    (word, kind), element = _SUMS[dtype][1:], _C_TYPES[dtype]
+def read_sum(dtype: str) -> DeviceFunction:
+    """The empty `asm` keeps the compiler from reading it before `wgmma` has been awaited."""
+    word, kind = _SUMS[dtype][1:]
     body = f"""
-struct alignas({count} * sizeof({element})) Run {{ {element} values[{count}]; }} run;
-#pragma unroll
-for (int j = 0; j < {count}; ++j) {{
-  {word}& sum = (({word}*)fragment)[i + j];
-  asm volatile("" : "+{kind}"(sum) :: "memory");
-  run.values[j] = sum;
-}}
-*(Run*)to = run;
+{word}& sum = (({word}*)fragment)[i];
+asm volatile("" : "+{kind}"(sum) :: "memory");
+return sum;
 """
-    return DeviceFunction(f"store_{dtype}_{count}", "void* to, void* fragment, int i", body)
+    return DeviceFunction(f"read_{word}", "void* fragment, int i", body, word)
+
+
+def kept_as(dtype: str) -> str:
+    """The type of a fragment's sums."""
+    return "int32" if dtype == "int32" else "float32"
 
 
 def libdevice(name: str, arity: int) -> DeviceFunction:

@@ -1,7 +1,6 @@
 """CUDA intrinsics that no schedule uses, but that released work dirs name.
 
-Their traces leave pipelines and barriers to TVM, which sees only accesses by `access_ptr`. Both
-operands' fragments have A's layout.
+Their traces leave the pipeline to TVM, and give both operands' fragments A's layout.
 """
 
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from tvm import tirx
 from schedlib.analysis.edits import sequence
 from schedlib.analysis.ir import bytes_of
 from schedlib.intrinsics import cuda, ptx
-from schedlib.intrinsics.cuda import TILE, in_each_lane, name
+from schedlib.intrinsics.cuda import TILE, name
 from schedlib.intrinsics.frame import Operand, Pair, define
 from schedlib.target.gpu import DYNAMIC_SHARED
 
@@ -23,9 +22,6 @@ _SWAP_MIDDLE = ptx.DeviceFunction(
     "void* fragment",
     "unsigned *r = (unsigned*)fragment, second = r[1];\nr[1] = r[2], r[2] = second;",
 )
-_OFFSET = ptx.DeviceFunction(
-    "offset", "void* tile, int bytes", "return (char*)tile + bytes;", "void*"
-)
 
 
 def definitions() -> dict[str, Callable[[], Pair]]:
@@ -34,10 +30,10 @@ def definitions() -> dict[str, Callable[[], Pair]]:
         table[name("mma", a, b, c)] = partial(_mma, a, b, c, False)
         if c == "int32":
             table[name("mma_saturating", a, b, c)] = partial(_mma, a, b, c, True)
-        table[name("load", a)] = partial(_load, a, False)
+        table[name("load", a)] = partial(cuda.load_fragment, a, 0, False)
         table[name("zero", c)] = partial(cuda.clear_sums, c, TILE, TILE)
-        table[name("store", c)] = partial(_store, c)
-    table[name("load_transposed", "float16")] = partial(_load, "float16", True)
+        table[name("store", c)] = partial(cuda.store_sums, c, TILE, TILE, False)
+    table[name("load_transposed", "float16")] = partial(cuda.load_fragment, "float16", 0, True)
     copied = ("int8", "uint8", "float16", "float32")
     return table | {name("cp_async", dtype): partial(_cp_async, dtype) for dtype in copied}
 
@@ -62,40 +58,3 @@ def _mma(a: str, b: str, c: str, saturate: bool) -> Pair:
         return sequence([swap, multiply(*pointers), swap])
 
     return cuda.tile_product((a, b, c), (TILE, TILE), "local", (False, False), run)
-
-
-def _load(dtype: str, transposed: bool) -> Pair:
-    def element(fragment: Any, tile: Any, i: Any, j: Any) -> tirx.Stmt:
-        return tirx.BufferStore(fragment, tile[i, j], [j, i] if transposed else [i, j])
-
-    def run(fragment: Any, tile: Any, lane: Any) -> tirx.Stmt:
-        down_first = (lane % 16, lane // 16)
-        row, half = (lane // 16 * 8 + lane % 8, lane // 8 % 2) if transposed else down_first
-        offset = row * tile.ty.strides[0] * bytes_of(dtype) + half * 16
-        start = _OFFSET.value("handle", tile.access_ptr("r"), offset)
-        return ptx.load_matrices(transposed)(fragment.access_ptr("w"), start)
-
-    shape = (TILE, cuda.tensor_depth(dtype))
-    operands = [Operand(shape, dtype, "local"), Operand(shape, dtype, DYNAMIC_SHARED)]
-    return define(operands, "SS", shape, element, in_each_lane(TILE, run))
-
-
-def _store(dtype: str) -> Pair:
-    def element(tile: Any, z: Any, i: Any, j: Any) -> tirx.Stmt:
-        return tirx.BufferStore(tile, z[i, j], [i, j])
-
-    def run(tile: Any, z: Any, lane: Any) -> tirx.Stmt:
-        word, kept = ("int", "int32") if dtype == "int32" else ("float", "float32")
-        read = ptx.DeviceFunction(f"{word}_sum", "void* c, int i", f"return (({word}*)c)[i];", word)
-
-        def store(i: int) -> tirx.Stmt:
-            place = [lane // 4 + i // 2 % 2 * 8, lane % 4 * 2 + i % 2 + i // 4 * 8]
-            return tirx.BufferStore(
-                tile, read.value(kept, z.access_ptr("r"), i).astype(dtype), place
-            )
-
-        return sequence([store(i) for i in range(8)])
-
-    shape = (TILE, TILE)
-    operands = [Operand(shape, dtype, DYNAMIC_SHARED), Operand(shape, dtype, "local")]
-    return define(operands, "SS", shape, element, in_each_lane(TILE, run))

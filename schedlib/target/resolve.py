@@ -33,6 +33,7 @@ BOARDS: dict[str, dict[str, Any]] = {
 }
 _ASSUMED_BOARD_CORES = 4
 _ASSUMED_GPU = "sm_80"
+_PLAIN_HOPPER = "sm_90"
 _MOST_CORES = 2**16
 _SPELLINGS = {"arm64": "aarch64", "amd64": "x86_64", "i686": "i386", "i586": "i386", "i486": "i386"}
 _SPELLINGS |= {f"ppc{rest}": f"powerpc{rest}" for rest in ("", "64", "64le")}
@@ -138,7 +139,12 @@ def target_key(target: Target) -> str:
 
 def keys_that_suit(key: str) -> tuple[str, str]:
     """Whose records a target may use: its own, and Hopper's without its own instructions."""
-    return key, key.replace(HOPPER, HOPPER.rstrip("a"))
+    return key, key.replace(HOPPER, _PLAIN_HOPPER)
+
+
+def without_hoppers_own(target: Target) -> Target:
+    is_hopper = target.attrs.get("arch") == HOPPER
+    return Target(target_config(target) | {"arch": _PLAIN_HOPPER}) if is_hopper else target
 
 
 def _parse(text: str) -> Target | dict[str, Any]:
@@ -179,7 +185,7 @@ def _make_target(config: dict[str, Any]) -> Target:
     if config.get("kind") == "cuda" and "arch" not in config:
         gpu = tvm.cuda(0)
         arch = f"sm_{gpu.compute_version.replace('.', '')}" if gpu.exist else _ASSUMED_GPU
-        config["arch"] = HOPPER if arch == HOPPER.rstrip("a") else arch
+        config["arch"] = HOPPER if arch == _PLAIN_HOPPER else arch
     if config.get("kind") == "metal":  # TVM would share sums among 16 threads, which some lack.
         config.setdefault("thread_warp_size", 1)
     try:

@@ -13,11 +13,14 @@ from gpu_cases import (
 )
 from gpu_kernels import Kernels
 from simt import emulate
-from support import check, matmul, pick, random_inputs, scheduled, seeds
+from support import assert_close, check, matmul, pick, random_inputs, scheduled, seeds
 from tvm import te, topi
 
 import schedlib
 from schedlib import SchedlibError, ops
+from schedlib.base import ffi
+from schedlib.rules.recipe import first_fit
+from schedlib.rules.registry import find_schedulers
 
 SM80 = schedlib.resolve_target("cuda -arch=sm_80")
 HOPPER = schedlib.resolve_target("cuda -arch=sm_90a")
@@ -103,6 +106,26 @@ def test_random_products(check_cuda, seed):
 
 
 @pytest.mark.parametrize("seed", seeds(6))
+def test_a_trace_is_right_in_stock_tvm_with_no_finishing(seed):
+    rng, (instruction, types) = np.random.default_rng(seed), KINDS[seed % 4]
+    sizes = pick(rng, [64, 37]), pick(rng, [64, 48]), pick(rng, [192, 80])
+    layouts = pick(rng, ["ik", "ki"]), pick(rng, ["jk", "kj"]), pick(rng, ["ij", "ji"])
+    func, inputs, wanted = product(sizes, *layouts, pick(rng, types))
+    knobs = fitting_knobs(rng, func, instruction)
+    sch = first_fit(find_schedulers("dense", HOPPER, knobs), func, HOPPER, knobs).sch
+    for (got,) in emulate(Kernels(sch.mod, HOPPER), inputs):
+        assert_close(got, wanted)
+
+
+def test_a_space_for_stock_tvm_offers_no_wgmma():
+    func = product((2048, 2048, 256), "ik", "jk", types=INT8)[0]
+    space = schedlib.space(target=HOPPER)
+    context = ffi.tune_context(tvm.IRModule({"main": func}), HOPPER, space, None, 1)
+    (sch,) = context.generate_design_space()
+    assert "mma.sync" in Kernels(sch.mod, HOPPER).source
+
+
+@pytest.mark.parametrize("seed", seeds(6))
 def test_random_convolutions(check_cuda, seed):
     rng, (instruction, types) = np.random.default_rng(seed), KINDS[seed % len(KINDS)]
     types, ins, stride = pick(rng, types), pick(rng, [3, 16, 40]), pick(rng, [1, 2])
@@ -167,7 +190,10 @@ def test_every_knob_changes_the_code(instruction):
     default = scheduled(func, "dense", HOPPER, **pinned)
     knobs, source = schedlib.explain(default)[0].knobs, Kernels(default, HOPPER).source
     for name in knobs.keys() - {"instruction"}:
-        value, others = knobs[name], {n: v for n, v in knobs.items() if n == name or n != f"vthreads{name[-2:]}"}
+        value, others = (
+            knobs[name],
+            {n: v for n, v in knobs.items() if n == name or n != f"vthreads{name[-2:]}"},
+        )
         for other in [not value] if isinstance(value, bool) else [value // 2 or 2, value * 2]:
             try:
                 mod = scheduled(func, "dense", HOPPER, **others | {name: other})
@@ -215,8 +241,6 @@ def test_a_space_stays_within_the_limits_and_its_records_reload(tmp_path):
     from schedlib.database.records import encode_body
     from schedlib.database.work_dir import WorkDir
     from schedlib.database.workloads import Workload
-    from schedlib.rules.recipe import first_fit
-    from schedlib.rules.registry import find_schedulers
     from schedlib.tuning.search import KnobSearch
 
     target, func = schedlib.resolve_target("cuda -arch=sm_86"), matmul(512, 512, 1024, "float16")

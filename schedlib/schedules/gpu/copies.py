@@ -14,7 +14,8 @@ from schedlib.schedules.gpu.tiling import Fetch, Tiling
 from schedlib.target.gpu import COPY_BYTES, SECTOR_BYTES
 
 STAGING_PADDING = 8  # elements, at most
-_OUTPUT_LANES, _OUTPUT_UNROLL = 4, 8
+_LANES = 4  # the most that TVM can compute on
+_OUTPUT_UNROLL = 8
 
 
 def fetch_tile(sch: Schedule, block: SBlockRV, fetch: Fetch, tiling: Tiling) -> None:
@@ -34,7 +35,10 @@ def fetch_tile(sch: Schedule, block: SBlockRV, fetch: Fetch, tiling: Tiling) -> 
     else:
         row, vector = sch.split(row, [None, fetch.width])
         shared = [rows, row]
-    sch.vectorize(vector)
+    if fetch.width <= _LANES:
+        sch.vectorize(vector)
+    else:
+        sch.annotate(vector, marks.WIDE_VECTOR, 1)
     sch.unroll(steps := _cooperate(sch, shared, tiling))
     sch.annotate(steps, marks.FETCH, fetch.method)
     # Threads read a row's neighbours without conflict, but not its column's.
@@ -68,7 +72,7 @@ def write_back(
     for block, followers in zip(sums, form.outputs, strict=True):
         sch.reverse_compute_at(block, worker, preserve_unit_loops=True)
         rows, row, _ = _along_output(sch, block, followers)
-        _vectorize_rows(sch, rows, row, _OUTPUT_LANES)
+        _vectorize_rows(sch, rows, row, _LANES)
     _finish_elements(sch, form.epilogue, worker)
 
 
@@ -93,7 +97,7 @@ def _write_through_shared(
         padding = COPY_BYTES // bytes_of(dtype) if is_turned else STAGING_PADDING
         sch.annotate(stores, marks.PADDING, padding)
 
-    row, vector = sch.split(row, [None, _OUTPUT_LANES])
+    row, vector = sch.split(row, [None, _LANES])
     _finish_elements(sch, form.epilogue, row)
     sch.vectorize(vector)
     steps = _cooperate(sch, [rows, row], tiling)
