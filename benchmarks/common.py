@@ -125,4 +125,4 @@ def report(name, rows, means=(), target=None, **facts):
 def _short(value):
     if not isinstance(value, float):
         return value
-    return f"{value:.3g}" if value < 100 else round(value)
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"

@@ -8,6 +8,7 @@ import argparse
 import json
 import multiprocessing
 import tempfile
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -34,6 +35,12 @@ WORK = {
 LAUNCHES, ROUNDS = 10, 9
 
 
+@dataclass
+class Variant:
+    mod: tvm.IRModule
+    library: str
+
+
 def function(dtype, m, n, k):
     if dtype != "float32":
         return common.matmul(m, n, k, "NT", (dtype, dtype, "int32" if dtype == "int8" else dtype))
@@ -54,7 +61,7 @@ def neighbours(knobs):
 
 
 def build(folder, target, job):
-    """(knobs, the library's path), or None if the chip cannot take these knobs."""
+    """None if the chip cannot take these knobs."""
     index, (name, shape, pinned) = job
     dtype, instruction = WORK[name]
     try:
@@ -66,7 +73,7 @@ def build(folder, target, job):
         return None
     path = f"{folder}/{index}.so"
     build_module(mod, schedlib.resolve_target(target), vector_math=True).export_library(path)
-    return schedlib.explain(mod)[0].knobs, path
+    return Variant(mod, path)
 
 
 class Bench:
@@ -91,9 +98,10 @@ class Bench:
         a, b = (torch.randn(x, k, device=device).to(getattr(torch, dtype)) for x in (m, n))
         return [a, b], lambda: a @ b.T, a.double() @ b.double().T
 
-    def kernel(self, path, arguments):
+    def kernel(self, variant, arguments):
         return partial(
-            tvm.runtime.load_module(path)["main"], *map(tvm.runtime.from_dlpack, arguments)
+            tvm.runtime.load_module(variant.library)["main"],
+            *map(tvm.runtime.from_dlpack, arguments),
         )
 
     def error(self, output, exact):
@@ -124,9 +132,10 @@ def measure(bench, name, shape, variants):
     """A row for each variant, timed in turns with the peer."""
     inputs, peer, exact = bench.operands(WORK[name][0], *shape)
     output, theirs = peer(), bench.timer(peer)
-    for knobs, path in variants:
+    for variant in variants:
+        knobs = schedlib.explain(variant.mod)[0].knobs
         output.fill_(77)
-        (kernel := bench.kernel(path, [*inputs, output]))()
+        (kernel := bench.kernel(variant, [*inputs, output]))()
         error = bench.error(output, exact)
         assert error < (64 if output.element_size() == 4 else 1), (name, shape, knobs, error)
         ours = bench.timer(kernel)

@@ -55,10 +55,8 @@ def measure(name, path, shape, libraries, profile):
         print(sorted(time_by_function(vm, device, tensors).items(), key=lambda item: -item[1][1]))
     row = {"model": name, "ms": 1e3 * median(times["schedlib"]), "error": errors["schedlib"]}
     for peer in [version for version in runs if version != "schedlib"]:
-        row |= {
-            f"against {peer}": speed_ratio(times, "schedlib", peer),
-            f"{peer}'s error": errors[peer],
-        }
+        row[f"against {peer}"] = speed_ratio(times, "schedlib", peer)
+        row[f"{peer} is right"] = errors[peer] < 1e-3
     return row
 
 

@@ -50,7 +50,7 @@ def _findings(options: argparse.Namespace) -> Iterator[tuple[str, str]]:
         if target.kind.name == "cuda" or gpu.exist:
             cuda = target if target.kind.name == "cuda" else schedlib.resolve_target("cuda")
             nvrtc.check_chip(str(cuda.attrs["arch"]))
-        yield "NVRTC", f"{version}, for sm_{min(chips)} to sm_{max(chips)}; {nvrtc.find_headers()}"
+        yield "NVRTC", f"{version}, for sm_{min(chips)} to sm_{max(chips)}"
     except SchedlibError as error:
         yield "NVRTC", str(error)
     try:

@@ -41,7 +41,8 @@ def pointers_as_addresses(body: tirx.Stmt) -> tirx.Stmt:
     def address(call: ir.Call) -> ir.Expr:
         if op_name(call) != "tvm_access_ptr":
             return call
-        buffer, offset, indices = find(call.args[1], ir.Var)[-1], call.args[2], []
+        buffer, offset = find(call.args[1], ir.Var)[-1], call.args[2]
+        indices: list[ir.Expr] = []
         for extent in reversed(list(buffer.ty.shape)[1:]):
             offset, indices = offset // extent, [offset % extent, *indices]
         return tirx.address_of(tirx.BufferLoad(buffer, [offset, *indices]))

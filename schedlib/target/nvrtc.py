@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import tvm
+from tvm.support import nvcc
 from tvm.target import Target
 
 from schedlib.base.errors import SchedlibError
@@ -27,8 +28,11 @@ def version_and_chips() -> tuple[str, list[int]]:
         (_, major, minor), (_, chips) = nvrtc.nvrtcVersion(), nvrtc.nvrtcGetSupportedArchs()
     except RuntimeError as error:
         raise SchedlibError(f"NVRTC's library was not found. {_INSTALL}") from error
-    if not find_headers():
-        raise SchedlibError(f"CUDA's headers were not found. {_INSTALL}")
+    find_headers()
+    try:
+        nvcc.find_cuda_path()
+    except RuntimeError as error:
+        raise SchedlibError(f"CUDA's headers were not found. {_INSTALL}") from error
     return f"{major}.{minor}", list(chips)
 
 
@@ -43,18 +47,16 @@ def check_chip(arch: str) -> None:
 
 
 @cache
-def find_headers() -> str | None:
-    """Their folder. TVM looks only beside nvcc, so it is told, for plain `tvm.compile` too."""
+def find_headers() -> None:
+    """TVM looks only beside nvcc. It is told of pip's, for plain `tvm.compile` too."""
     try:
         from cuda.pathfinder import find_nvidia_header_directory
     except ImportError:
-        return None
+        return
     runtime, library = map(find_nvidia_header_directory, ("cudart", "cccl"))
-    if not (runtime and library):
-        return None
-    os.environ.setdefault("CUDA_PATH", str(Path(runtime).parent))
-    os.environ[_OPTIONS] = f"{os.environ.get(_OPTIONS, '')} {shlex.quote(f'-I{library}')}"
-    return str(runtime)
+    if runtime and library:
+        os.environ.setdefault("CUDA_PATH", str(Path(runtime).parent))
+        os.environ[_OPTIONS] = f"{os.environ.get(_OPTIONS, '')} {shlex.quote(f'-I{library}')}"
 
 
 @contextmanager
