@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from statistics import geometric_mean, median
 from unittest import mock
@@ -95,6 +96,27 @@ def against_stock(name, options):
     }
 
 
+def with_our_parts(name, options):
+    """`ms.tune_tir` with our space, builder and runner, against `tune` with as many trials."""
+    import tvm.s_tir.tensor_intrin  # noqa: F401 - TVM's own 25 s are not counted.
+
+    func, space = FUNCTIONS[name][0], schedlib.space(target=TARGET)
+    with tempfile.TemporaryDirectory() as stock, tempfile.TemporaryDirectory() as ours:
+        start, parts = (
+            time.perf_counter(),
+            {"builder": schedlib.builder(), "runner": schedlib.runner()},
+        )
+        ms.tune_tir(
+            func, TARGET, stock, options.trials, space=space, seed=options.seed + 1, **parts
+        )
+        row = {"function": name, "seconds": time.perf_counter() - start}
+        mods = {"stock": schedlib.load_tuning(func, stock, target=TARGET, strict=True)}
+        mods["tune"] = schedlib.tune(
+            func, TARGET, work_dir=ours, max_trials=options.trials, seed=options.seed
+        )
+    return row | {"against tune": speed_ratio(time_checked(name, mods), "stock", "tune")}
+
+
 class RandomSearch:
     """Draws from the same space, with the same odds and limits, and learns nothing."""
 
@@ -135,14 +157,16 @@ def against_random(name, options):
     }
 
 
+COMPARISONS = {"stock": against_stock, "parts": with_our_parts, "random": against_random}
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peer", choices=["stock", "random"])
+    parser.add_argument("peer", choices=COMPARISONS)
     parser.add_argument(
         "--work-dir", default="work_dirs/benchmark-stock", help="stock results there are reused"
     )
-    parser.add_argument("--trials", type=int, default=64, help="for each side, against random")
+    parser.add_argument("--trials", type=int, default=64, help="for each side")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    compare = against_stock if options.peer == "stock" else against_random
+    compare = COMPARISONS[options.peer]
     common.report(f"search-{options.peer}", [compare(name, options) for name in FUNCTIONS])

@@ -4,7 +4,17 @@ from schedlib.base import environment as _environment  # noqa: F401 - It must ru
 
 # isort: split
 from schedlib import ops, quantization
-from schedlib.api import apply_schedule, compile, load_tuning, prepare, space, tune, verify
+from schedlib.api import (
+    apply_schedule,
+    builder,
+    compile,
+    load_tuning,
+    prepare,
+    runner,
+    space,
+    tune,
+    verify,
+)
 from schedlib.base.errors import DoesNotFit, SchedlibError, SchedlibWarning
 from schedlib.intrinsics import register_intrinsics
 from schedlib.pipeline.report import Report, explain
@@ -22,6 +32,7 @@ __all__ = [
     "SchedlibError",
     "SchedlibWarning",
     "apply_schedule",
+    "builder",
     "compile",
     "explain",
     "load_tuning",
@@ -32,6 +43,7 @@ __all__ = [
     "register_intrinsics",
     "register_schedule",
     "resolve_target",
+    "runner",
     "space",
     "tune",
     "verify",

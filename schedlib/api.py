@@ -6,6 +6,7 @@ from typing import Any
 
 import tvm
 from tvm import ir
+from tvm.s_tir.meta_schedule import Builder, Runner
 from tvm.s_tir.meta_schedule.space_generator import ScheduleFn
 from tvm.target import Target
 
@@ -33,6 +34,7 @@ from schedlib.tuning.harness import open_harness
 from schedlib.tuning.plan import Plan
 from schedlib.tuning.progress import Progress
 from schedlib.tuning.space import schedule_space
+from schedlib.tuning.stock import CheckingRunner, FinishingBuilder
 from schedlib.tuning.tracker import tracker_for
 from schedlib.tuning.tuner import Tuner
 
@@ -175,6 +177,18 @@ def space(schedule: ScheduleLike = AUTO, target: TargetLike = None, **knobs: Any
     """A schedule's knobs as a space for stock MetaSchedule: `ms.tune_tir(..., space=...)`."""
     target = without_hoppers_own(resolve_target(target))  # `wgmma` needs our finishing step.
     return schedule_space(find_schedulers(schedule, target, knobs), target, knobs)
+
+
+def builder(*, cross_compiler: str | None = None, vector_math: bool = True) -> Builder:
+    """A builder for stock MetaSchedule that finishes each candidate, on workers that stay warm."""
+    return FinishingBuilder(cross_compiler, vector_math)
+
+
+def runner(
+    rpc_key: str | None = None, *, rpc_tracker: str | None = None, cross_compiler: str | None = None
+) -> Runner:
+    """A runner for `builder()`'s candidates, which fails any whose output is not the original's."""
+    return CheckingRunner(tracker_for(rpc_key, rpc_tracker), cross_compiler)
 
 
 def planned(

@@ -1,5 +1,6 @@
 """Small functions to schedule, and the one way that tests run them."""
 
+import logging
 import os
 import platform
 import socket
@@ -148,6 +149,11 @@ def run_model(mod_or_executable, *inputs, target=HOST):
         built = tvm.compile(built, target)
     result = tvm.relax.VirtualMachine(built, tvm.cpu())["main"](*map(tvm.runtime.tensor, inputs))
     return result.numpy() if hasattr(result, "numpy") else [part.numpy() for part in result]
+
+
+def forget_log_handlers():
+    """After one stock search, its logger holds pytest's handlers, which TVM cannot configure."""
+    logging.getLogger("tvm.s_tir.meta_schedule").handlers.clear()
 
 
 def free_port():

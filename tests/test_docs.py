@@ -10,8 +10,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx_models import Net
-from support import free_port, matmul
-from tvm.s_tir import meta_schedule as ms
+from support import check_matmul, forget_log_handlers, free_port, matmul
 
 import schedlib
 from schedlib.cli import command_parser, main
@@ -45,16 +44,12 @@ def test_a_pages_code_runs(name, capsys):
     assert re.search("default|tuned", capsys.readouterr().out)
 
 
-def test_the_stock_tuner_with_our_space(monkeypatch):
-    # A stock batch takes a minute, so it is replaced by ours here. tests/tuning runs the real one.
-    def tune_tir(func, target, work_dir, max_trials_global, *, space, builder):
-        assert isinstance(space, ms.space_generator.ScheduleFn) and isinstance(builder, dict)
-        schedlib.tune(func, target, work_dir=work_dir)
-
-    monkeypatch.setattr(ms, "tune_tir", tune_tir)
-    monkeypatch.setattr(ms.builder, "LocalBuilder", dict)
-    (row,) = schedlib.explain(run_page("calls.md", func=matmul(8, 8, 8))["tuned"])
-    assert row.origin == "tuned"
+@pytest.mark.long
+def test_the_stock_tuner_with_our_parts():
+    forget_log_handlers()
+    tuned = run_page("calls.md", func=matmul(8, 8, 8))["tuned"]
+    assert schedlib.explain(tuned)[0].origin == "tuned"
+    check_matmul(tuned)
 
 
 def test_the_call_for_a_board_gets_as_far_as_the_tracker(monkeypatch):

@@ -40,6 +40,8 @@ EXCHANGE = "schedlib.exchange"
 SWIZZLE = "schedlib.swizzle"
 # On such a loop: leave so many elements between the tile's rows.
 PADDING = "schedlib.padding"
+# On the root block, from `space()`: a hash of the function before its schedule.
+ORIGINAL = "schedlib.original"
 # On the root block: the schedule and knobs that made this trace, as JSON.
 RECIPE = "schedlib.recipe"
 

@@ -55,7 +55,7 @@ def _findings(options: argparse.Namespace) -> Iterator[tuple[str, str]]:
         yield "NVRTC", str(error)
     try:
         tracker = Tracker(options.rpc_tracker, "any")
-        keys = ", ".join(sorted(key for key, _ in tracker.servers())) or "none"
+        keys = ", ".join(sorted(key for key, *_ in tracker.servers())) or "none"
         yield "tracker", f"{tracker.address}; servers: {keys}"
     except SchedlibError as error:
         yield "tracker", str(error)

@@ -29,9 +29,12 @@ from schedlib.tuning.workers import CallFailed, Pool, Worker
 
 _MAX_BUILDERS = 16
 _BUILD_SECONDS = 60
-_PROBE_SECONDS = 4
+_REQUEST_SECONDS = 4
+_PROBE_SECONDS = 60  # A small board starts a Python process, and may link the library too.
 # A server stops listening if its client vanishes, so a session may take this long to end.
 _GOODBYE_SECONDS = 10
+
+Job = tuple[tirx.PrimFunc, list[int]]  # a scheduled function, and its constant parameters
 
 
 @dataclass(frozen=True)
@@ -40,21 +43,29 @@ class Harness:
     builders: Pool
     runner: Runner
 
-    def build(self, jobs: Iterable[tuple[tirx.PrimFunc, list[int]]]) -> list[Library | CallFailed]:
-        """Each scheduled function, with its constant parameters, built while the next is made."""
+    def build(self, jobs: Iterable[Job]) -> list[Library | CallFailed]:
+        return build_all(self.builders, self.toolchain, jobs)
 
-        def one(
-            worker: Worker, job: tuple[int, str, list[int]]
-        ) -> tuple[int, Library | CallFailed]:
-            index, *arguments = job
-            try:
-                return index, worker.call(build, *arguments, self.toolchain, timeout=_BUILD_SECONDS)
-            except CallFailed as failure:
-                return index, failure
 
-        numbered = ((i, ir.save_json(func), constants) for i, (func, constants) in enumerate(jobs))
-        built = dict(self.builders.map(one, numbered))
-        return [built[index] for index in range(len(built))]
+def build_all(
+    builders: Pool, toolchain: Toolchain, jobs: Iterable[Job]
+) -> list[Library | CallFailed]:
+    """Each is built while the next is made."""
+
+    def one(worker: Worker, job: tuple[int, str, list[int]]) -> tuple[int, Library | CallFailed]:
+        index, *arguments = job
+        try:
+            return index, worker.call(build, *arguments, toolchain, timeout=_BUILD_SECONDS)
+        except CallFailed as failure:
+            return index, failure
+
+    numbered = ((i, ir.save_json(func), constants) for i, (func, constants) in enumerate(jobs))
+    built = dict(builders.map(one, numbered))
+    return [built[index] for index in range(len(built))]
+
+
+def builder_count(budget: Budget) -> int:
+    return int(min(usable_cores(), _MAX_BUILDERS, max(budget.trials, 1)))
 
 
 @contextmanager
@@ -62,13 +73,12 @@ def open_harness(
     options: Options, tracker: Tracker | None, cross_compiler: str | None, budget: Budget
 ) -> Iterator[Harness]:
     target, is_remote = options.target, tracker is not None
-    linker = _linker(cross_compiler, is_remote)
+    linker = find_linker(cross_compiler, is_remote)
     toolchain = Toolchain(str(target), linker, options.vector_math, is_remote, MICRO_KERNELS)
-    builder_count = int(min(usable_cores(), _MAX_BUILDERS, max(budget.trials, 1)))
     with ExitStack() as stack:
         if tracker is None:
             _check_local(target)
-            builders = stack.enter_context(Pool(builder_count, budget))
+            builders = stack.enter_context(Pool(builder_count(budget), budget))
             runner: Runner = LocalRunner(builders, target)
         else:
             tracker.check_key()
@@ -76,11 +86,11 @@ def open_harness(
             runner = RemoteRunner(tracker, remote, target, budget)
             _probe(runner, remote, tracker, target, toolchain)
             remote.grow(tracker.count_servers())
-            builders = stack.enter_context(Pool(builder_count, budget))
+            builders = stack.enter_context(Pool(builder_count(budget), budget))
         yield Harness(toolchain, builders, runner)
 
 
-def _linker(cross_compiler: str | None, remote: bool) -> str | None:
+def find_linker(cross_compiler: str | None, remote: bool) -> str | None:
     if cross_compiler is not None:
         if not isinstance(cross_compiler, str) or not shutil.which(cross_compiler):
             raise SchedlibError(f"The cross-compiler {cross_compiler!r} is not on the PATH.")
@@ -132,7 +142,7 @@ def _probe(
         ) from error
     worker = pool.workers[0]
     worker.wait_until_ready()
-    server = tracker.request(_PROBE_SECONDS)
+    server = tracker.request(_REQUEST_SECONDS)
     if server is None:
         raise SchedlibError(f"Every server under the key {tracker.key!r} is busy or hung.")
     try:

@@ -29,19 +29,19 @@ class Tracker:
         self.key, self.address = key, str(address)
         self._endpoint = (host.strip("[]"), int(port))
 
-    def servers(self) -> list[tuple[str, int]]:
-        """The key and port of each server that is connected to the tracker."""
+    def servers(self) -> list[tuple[str, str, int]]:
+        """The key, host and port of each server that is connected to the tracker."""
         summary = self._ask([base.TrackerCode.SUMMARY], _ANSWER_SECONDS)
         if summary is None:
             raise self._unreachable("it does not answer")
         infos = summary["server_info"]
-        return [(info["key"].removeprefix("server:"), info["addr"][1]) for info in infos]
+        return [(info["key"].removeprefix("server:"), *info["addr"][:2]) for info in infos]
 
     def count_servers(self) -> int:
-        return sum(key == self.key for key, _ in self.servers())
+        return sum(key == self.key for key, *_ in self.servers())
 
     def check_key(self) -> None:
-        keys = sorted({key for key, _ in self.servers()})
+        keys = sorted({key for key, *_ in self.servers()})
         if self.key not in keys:
             known = f"Its keys are: {', '.join(keys)}." if keys else "It has no servers at all."
             raise SchedlibError(
@@ -55,7 +55,7 @@ class Tracker:
 
     def still_lists(self, server: tuple[str, int, str]) -> bool:
         time.sleep(0.3)  # The tracker needs a moment to notice a closed connection.
-        return (self.key, server[1]) in self.servers()
+        return (self.key, *server[:2]) in self.servers()
 
     def _ask(self, message: list[Any], seconds: float) -> Any:
         magic = struct.pack("<i", base.RPC_TRACKER_MAGIC)

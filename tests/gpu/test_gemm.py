@@ -13,14 +13,21 @@ from gpu_cases import (
 )
 from gpu_kernels import Kernels
 from simt import emulate
-from support import assert_close, check, matmul, pick, random_inputs, scheduled, seeds
+from support import assert_close, check, matmul, module, pick, random_inputs, scheduled, seeds
 from tvm import te, topi
 
 import schedlib
 from schedlib import SchedlibError, ops
 from schedlib.base import ffi
+from schedlib.base.options import Options
+from schedlib.database.records import encode_body
+from schedlib.database.work_dir import WorkDir
+from schedlib.database.workloads import Workload
+from schedlib.pipeline import Pipeline
 from schedlib.rules.recipe import first_fit
 from schedlib.rules.registry import find_schedulers
+from schedlib.tuning.plan import Plan
+from schedlib.tuning.search import KnobSearch, Proposal
 
 SM80 = schedlib.resolve_target("cuda -arch=sm_80")
 HOPPER = schedlib.resolve_target("cuda -arch=sm_90a")
@@ -238,10 +245,6 @@ def test_pinned_knobs_past_a_limit_name_it(knobs, message):
 
 
 def test_a_space_stays_within_the_limits_and_its_records_reload(tmp_path):
-    from schedlib.database.records import encode_body
-    from schedlib.database.work_dir import WorkDir
-    from schedlib.database.workloads import Workload
-    from schedlib.tuning.search import KnobSearch
 
     target, func = schedlib.resolve_target("cuda -arch=sm_86"), matmul(512, 512, 1024, "float16")
     default = first_fit(find_schedulers("dense", target, {}), func, target, {})
@@ -255,6 +258,15 @@ def test_a_space_stays_within_the_limits_and_its_records_reload(tmp_path):
     assert "mma.sync" in Kernels(schedlib.load_tuning(func, tmp_path, strict=True), target).source
     schedlib.register_intrinsics()
     assert len(tvm.s_tir.meta_schedule.database.JSONDatabase(work_dir=str(tmp_path))) == 1
+
+
+def test_a_warm_start_that_does_not_fit_is_passed_over(tmp_path):
+    with WorkDir(tmp_path, create=True) as work_dir:
+        (task,) = Plan(
+            Pipeline(module(main=matmul(512, 512, 512)), Options(SM80)), work_dir, False, 0
+        ).tasks()
+        assert task._realize(Proposal({"block_m": 256, "block_n": 256, "block_k": 256})) is None
+        assert task._realize(Proposal({"block_m": 64})) is not None
 
 
 def test_a_saturating_sum_is_clamped():

@@ -11,7 +11,8 @@ import time
 
 import pytest
 from faults import doubler, faulty
-from support import HOST, check_matmul, free_port, matmul
+from support import HOST, check_matmul, forget_log_handlers, free_port, matmul
+from tvm.s_tir import meta_schedule as ms
 
 import schedlib
 from schedlib import SchedlibError
@@ -109,6 +110,23 @@ def test_faults_on_the_device_cost_one_trial_each(fleet, tmp_path, monkeypatch):
     with WorkDir(tmp_path) as work_dir:
         failures = {trial.failure for trial in work_dir.journal.trials.values()}
     assert failures == {None, "wrong", "crash", "timeout"}
+
+
+@pytest.mark.long
+def test_stock_meta_schedule_on_a_server(fleet, tmp_path):
+    forget_log_handlers()
+    fleet.ensure(1)
+    func, runner = matmul(8, 8, 8), schedlib.runner(KEY, rpc_tracker=fleet.address)
+    parts = {"space": schedlib.space(target=HOST), "builder": schedlib.builder(), "runner": runner}
+    ms.tune_tir(func, HOST, str(tmp_path), 2, strategy="replay-trace", **parts)
+    check_matmul(schedlib.load_tuning(func, tmp_path, strict=True))
+
+
+def test_servers_on_two_hosts_may_share_a_key_and_a_port(monkeypatch):
+    listed = {"server_info": [{"key": f"server:{KEY}", "addr": ["second.invalid", 9090]}]}
+    monkeypatch.setattr(tracker := Tracker("127.0.0.1:1", KEY), "_ask", lambda *_: listed)
+    assert tracker.still_lists(("second.invalid", 9090, "ticket"))
+    assert not tracker.still_lists(("first.invalid", 9090, "ticket"))
 
 
 def test_mistakes_are_caught_before_tuning_starts(fleet, tmp_path):

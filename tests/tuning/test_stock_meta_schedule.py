@@ -1,25 +1,25 @@
 """`schedlib.space` and our loader with TVM's own tuner, runner, search and database."""
 
-import logging
-import tempfile
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tvm
+from faults import doubler, faulty
 from onnx_models import Net, reference
-from support import HOST, assert_close, check_matmul, matmul, run_model
-from tvm.ir.utils import derived_object
+from support import HOST, assert_close, check_matmul, forget_log_handlers, matmul, run_model
 from tvm.relax.frontend.onnx import from_onnx
 from tvm.s_tir import meta_schedule as ms
 
 import schedlib
+from schedlib.base import ffi
 
 
 @pytest.mark.long
-def test_tune_tir_with_our_space_and_load_what_it_wrote(tmp_path):
-    func = matmul(24, 32, 16)
-    builder = BuildInProcess(tmp_path)
+def test_tune_tir_with_our_space_and_its_own_builder(tmp_path):
+    forget_log_handlers()
+    func, builder = matmul(24, 32, 16), ms.builder.LocalBuilder(max_workers=1, timeout_sec=300)
     strategy = ms.search_strategy.EvolutionarySearch(population_size=16, init_min_unmeasured=4)
     space = schedlib.space("dense", HOST, packed=True)
     database = ms.tune_tir(
@@ -37,31 +37,37 @@ def test_tune_tir_with_our_space_and_load_what_it_wrote(tmp_path):
     check_matmul(loaded)
 
 
-@derived_object
-class BuildInProcess(ms.builder.PyBuilder):
-    """The stock builder's workers spend about a minute on imports."""
+def test_our_runner_fails_what_is_wrong_and_goes_on(tmp_path):
+    def candidate(behaviour):
+        space = schedlib.space(faulty(behaviour), HOST)
+        context = ffi.tune_context(tvm.IRModule({"main": doubler()}), HOST, space, None, 1)
+        return ms.builder.BuilderInput(context.generate_design_space()[0].mod, HOST)
 
-    def __init__(self, folder):
-        self.folder = folder
-
-    def build(self, inputs):
-        paths = [Path(tempfile.mkdtemp(dir=self.folder), "candidate.so") for _ in inputs]
-        for path, candidate in zip(paths, inputs):
-            tvm.compile(candidate.mod, candidate.target).export_library(str(path))
-        return [ms.builder.BuilderResult(str(path), None) for path in paths]
+    built = schedlib.builder().build([*map(candidate, ["wrong", "crash", "right"])])
+    (unbuilt,) = schedlib.builder(cross_compiler="false").build([candidate("right")])
+    assert unbuilt.error_msg and not unbuilt.artifact_path
+    runner, paths = schedlib.runner(), [result.artifact_path for result in built]
+    futures = runner.run([ms.runner.RunnerInput(path, "llvm", []) for path in paths])
+    wrong, crashed, right = (future.result() for future in futures)
+    assert "63 of 64 values" in wrong.error_msg and "SIGABRT" in crashed.error_msg
+    assert 0 < float(right.run_secs[0]) < 1 and not right.error_msg
+    for path in paths:
+        shutil.rmtree(Path(path).parent)
+    with pytest.raises(schedlib.SchedlibError, match=r"needs schedlib.builder\(\)"):
+        runner.run([ms.runner.RunnerInput(str(tmp_path / "stock.tar"), "llvm", [])])
 
 
 @pytest.mark.long
-def test_load_what_tune_relax_wrote_in_the_stock_space(tmp_path):
-    # After an earlier run this holds pytest's nameless handlers, which TVM cannot configure.
-    logging.getLogger("tvm.s_tir.meta_schedule").handlers.clear()
+@pytest.mark.parametrize("family", ["generic", "dense"])
+def test_load_what_tune_relax_wrote(tmp_path, family):
+    forget_log_handlers()
     n = Net(12, 20)
     model = n.model(n("Relu", n("MatMul", "x", n.weight(20, 24))))
     mod, work_dir = schedlib.prepare(from_onnx(model)), str(tmp_path / "work")
-    ms.relax_integration.tune_relax(
-        mod, {}, HOST, work_dir, 2, builder=BuildInProcess(tmp_path), strategy="replay-trace"
-    )
+    parts = {"builder": schedlib.builder(), "runner": schedlib.runner(), "strategy": "replay-trace"}
+    parts |= {"space": schedlib.space(target=HOST)} if family == "dense" else {}
+    ms.relax_integration.tune_relax(mod, {}, HOST, work_dir, 2, **parts)
     (row,) = schedlib.explain(schedlib.load_tuning(from_onnx(model), work_dir, strict=True))
-    assert (row.origin, row.schedule) == ("tuned", "generic")
+    assert (row.origin, row.schedule) == ("tuned", family)
     x = np.random.default_rng(0).standard_normal(n.shape, np.float32)
     assert_close(run_model(schedlib.compile(mod, work_dir=work_dir), x), reference(model, x)[0])
