@@ -9,30 +9,23 @@ Each step checks what it assumes, and leaves other code as it is. docs/assumptio
 
 from collections.abc import Collection
 
-from tvm import ir, s_tir, tirx
+from tvm import s_tir, tirx
 from tvm.target import Target
 
 from schedlib.analysis.edits import in_root_block
-from schedlib.analysis.ir import dtype_of, find
+from schedlib.analysis.ir import find
 from schedlib.base import marks
 from schedlib.base.options import Options
-from schedlib.finishing import overlap
+from schedlib.finishing import gpu, overlap
 from schedlib.finishing.accumulators import hold_in_registers
-from schedlib.finishing.banks import lay_out_tiles, place_in_arena
 from schedlib.finishing.conditionals import select_for_truth, settle_conditionals
 from schedlib.finishing.dots import use_dot_products
 from schedlib.finishing.empty_sums import start_empty_sums
-from schedlib.finishing.gpu_math import accurate_cuda_math, multiply_out_powers, portable_math
+from schedlib.finishing.gpu.math_functions import mend_math
 from schedlib.finishing.lanes import spread_over_lanes
-from schedlib.finishing.lowering import (
-    addresses_as_pointers,
-    run_passes,
-    to_plain_kernels,
-    to_plain_loops,
-)
+from schedlib.finishing.lowering import run_passes, to_plain_loops
 from schedlib.finishing.nans import keep_nans, rank_nans_first, spare_reducer_clamps
 from schedlib.finishing.narrow_floats import compute_in_float32, has_narrow_floats
-from schedlib.finishing.pipelines import build_pipelines
 from schedlib.finishing.prefetch import prefetch_panels
 from schedlib.finishing.stack import move_to_stack
 from schedlib.finishing.strides import shuffle_strided_loads
@@ -45,11 +38,8 @@ from schedlib.finishing.temporaries import (
     hold_bindings,
     hold_chained_bindings,
 )
-from schedlib.finishing.threads import lower_shared_reductions, skip_empty_grids
 from schedlib.finishing.transposes import transpose_in_registers
 from schedlib.finishing.vector_math import call_lane_by_lane, inline_math
-from schedlib.finishing.vectors import compute_between_vectors, restore_wide_vectors
-from schedlib.finishing.wide_sums import widen_sums
 from schedlib.target.cpu import cpu_of
 from schedlib.target.resolve import is_cpu
 
@@ -64,7 +54,7 @@ def finish(
 ) -> tirx.PrimFunc:
     """`original` is the function before its schedule. If its arguments may overlap, calls check."""
     func, target = _mended(overlap.read_earlier_in_place(func)), options.target
-    func = _for_cpu(func, options, constants) if is_cpu(target) else _for_gpu(func, options)
+    func = _for_cpu(func, options, constants) if is_cpu(target) else gpu.finish(func, options)
     if original is not None and overlap.may_overlap(original):
         # Every GPU kernel is compiled as if nothing overlapped, so the original is of no use there.
         safe = as_written(original, target) if is_cpu(target) else overlap.on_copies(func, original)
@@ -84,9 +74,7 @@ def as_written(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     if is_cpu(target) and has_nested_expansions(func.body):
         func = func.with_body(in_root_block(cut_nested_expansions(to_plain_loops(func).body)))
     body = keep_nans(func.body, on_gpu=not is_cpu(target))
-    if not is_cpu(target):
-        body = _with_gpu_math(body, Options(target, vector_math=False))
-    return func.with_body(body)
+    return func.with_body(body if is_cpu(target) else mend_math(body, target, fast_exp=False))
 
 
 def _mended(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -115,37 +103,3 @@ def _finish_loops(func: tirx.PrimFunc, options: Options) -> tirx.Stmt:
     body = use_dot_products(body, cpu_of(options.target).lanes(4), options.portable)
     body = collapse_tasks(shuffle_strided_loads(body))
     return move_to_stack(run_passes(func.with_body(body), s_tir.transform.ConvertSSA()).body)
-
-
-def _for_gpu(func: tirx.PrimFunc, options: Options) -> tirx.PrimFunc:
-    func = lower_shared_reductions(func)
-    func = func.with_body(skip_empty_grids(hold_bindings(widen_sums(chain_products(func.body)))))
-    has_products = any(marks.STAGES in loop.annotations for loop in find(func, tirx.For))
-    # TVM's own float32 stand-ins are wrong for float8's zero, subnormals and NaN.
-    has_float8 = any(
-        dtype_of(x).startswith("float8")
-        for x in find(func.body, (ir.TensorLoad, tirx.Cast, tirx.FloatImm))
-    )
-    if has_products or has_float8:
-        func = _finish_kernels(to_plain_kernels(func), has_float8 and has_narrow_floats(func))
-    body = _with_gpu_math(keep_nans(cut_nested_expansions(func.body), on_gpu=True), options)
-    # For a GPU, `tvm.compile` fuses a module again, and can crash on a scheduled function.
-    return func.with_body(body).with_attr("op_pattern", marks.OPAQUE_PATTERN)
-
-
-def _finish_kernels(func: tirx.PrimFunc, in_float32: bool) -> tirx.PrimFunc:
-    body = (
-        compute_in_float32(cut_nested_expansions(func.body), func.params)
-        if in_float32
-        else func.body
-    )
-    body = compute_between_vectors(build_pipelines(lay_out_tiles(restore_wide_vectors(body))))
-    func = run_passes(func.with_body(place_in_arena(body)), s_tir.transform.ConvertSSA())
-    return func.with_body(in_root_block(addresses_as_pointers(func.body)))
-
-
-def _with_gpu_math(body: tirx.Stmt, options: Options) -> tirx.Stmt:
-    body, kind = multiply_out_powers(body), options.target.kind.name
-    if kind == "cuda":
-        return accurate_cuda_math(body, fast_exp=options.vector_math)
-    return portable_math(body, kind) if kind in ("opencl", "metal", "webgpu") else body

@@ -1,6 +1,6 @@
 """A builder and a runner for stock MetaSchedule, which measure finished, checked code.
 
-An artifact is a library, with a note beside it of its target and of the function that it must match.
+An artifact is a library, with a note beside it of its target and of its original function.
 """
 
 import tempfile

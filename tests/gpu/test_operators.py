@@ -5,7 +5,9 @@ import pytest
 import scipy.special
 import tuple_cases
 import tvm
-from gpu_cases import OPERATORS, operator_case
+from gpu_cases import OPERATORS, operator_case, product
+from gpu_kernels import Kernels
+from machine_code import compiled
 from onnx_models import cnn, reference, transformer
 from pfp_reference import dense, gaussian, relu
 from support import assert_close, random_inputs, run, shape_of
@@ -115,6 +117,20 @@ def test_overlapping_arguments_and_empty_grids_are_guarded_on_the_host():
     source = tvm.compile(mod, target).mod.imports[0].inspect_source()
     assert "placeholder_copy" in source
     assert mod.script().count("for once") >= 3
+
+
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_product_may_overwrite_its_operand(dtype, on_gpu):
+    func, inputs, wanted = product((200, 200, 200), types=(dtype,) * 3)
+    target = schedlib.resolve_target("cuda" if on_gpu else "cuda -arch=sm_90a")
+    mod = schedlib.apply_schedule(func.without_attr("tirx.noalias"), target=target)
+    kernels = Kernels(mod, target)
+    assert "placeholder_copy" in kernels.source and compiled(kernels, "ptx")
+    if on_gpu and tvm.cuda().exist:
+        a, b = (tvm.runtime.tensor(x, tvm.cuda()) for x in inputs)
+        kernels.executable["main"](a, b, a)
+        assert_close(a.numpy(), wanted)
 
 
 @pytest.mark.parametrize(

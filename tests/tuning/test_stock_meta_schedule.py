@@ -37,6 +37,7 @@ def test_tune_tir_with_our_space_and_its_own_builder(tmp_path):
     check_matmul(loaded)
 
 
+@pytest.mark.long
 def test_our_runner_fails_what_is_wrong_and_goes_on(tmp_path):
     def candidate(behaviour):
         space = schedlib.space(faulty(behaviour), HOST)

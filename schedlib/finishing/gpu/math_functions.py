@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tvm import ir, tirx
+from tvm.target import Target
 
 from schedlib.analysis.edits import constant_like, rewrite
 from schedlib.analysis.ir import dtype_of, op_name
@@ -24,7 +25,14 @@ _ROUNDINGS = ("floor", "ceil", "round", "nearbyint", "trunc")
 _BIT_CASTS = {("float32", "uint32"): "__float_as_uint", ("uint32", "float32"): "__uint_as_float"}
 
 
-def accurate_cuda_math(body: tirx.Stmt, fast_exp: bool) -> tirx.Stmt:
+def mend_math(body: tirx.Stmt, target: Target, fast_exp: bool) -> tirx.Stmt:
+    body, kind = _multiply_out_powers(body), target.kind.name
+    if kind == "cuda":
+        return _for_cuda(body, fast_exp)
+    return _for_shaders(body, kind) if kind in ("opencl", "metal", "webgpu") else body
+
+
+def _for_cuda(body: tirx.Stmt, fast_exp: bool) -> tirx.Stmt:
     """16-bit functions are computed in float32. `fast_exp` leaves `exp` to the hardware."""
 
     def exp(x: ir.Expr) -> ir.Expr:
@@ -54,7 +62,7 @@ def accurate_cuda_math(body: tirx.Stmt, fast_exp: bool) -> tirx.Stmt:
     return rewrite(body, (ir.Call, tirx.Div), mend)
 
 
-def portable_math(body: tirx.Stmt, kind: str) -> tirx.Stmt:
+def _for_shaders(body: tirx.Stmt, kind: str) -> tirx.Stmt:
     """For OpenCL, Metal and WebGPU, where TVM calls some functions by names that only C has.
 
     The last two lack a few altogether, and leave `pow` of a negative base undefined.
@@ -81,7 +89,7 @@ def portable_math(body: tirx.Stmt, kind: str) -> tirx.Stmt:
     return rewrite(body, ir.Call, mend)
 
 
-def multiply_out_powers(body: tirx.Stmt) -> tirx.Stmt:
+def _multiply_out_powers(body: tirx.Stmt) -> tirx.Stmt:
     """Exported norms and GELUs square and cube, and an accurate `pow` is slow."""
 
     def multiply(call: ir.Call) -> ir.Expr:

@@ -19,8 +19,8 @@ from schedlib.analysis.edits import (
 )
 from schedlib.analysis.ir import statements
 from schedlib.base import marks
-from schedlib.finishing.banks import reshaped, shared_tile
-from schedlib.finishing.fetches import split_fetch
+from schedlib.finishing.gpu.banks import reshaped, shared_tile
+from schedlib.finishing.gpu.fetches import split_fetch
 from schedlib.finishing.loops import new_loop
 from schedlib.intrinsics import ptx
 
