@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 from tvm import tirx
-from tvm.s_tir import Schedule
+from tvm.s_tir import Schedule, renew_defs
 from tvm.s_tir.schedule import Trace
 
 from schedlib.base.errors import SchedlibError, summarize
@@ -209,7 +209,7 @@ def _checked(path: Path) -> Path:
 
 
 def _apply(trace: Any, workload: Workload) -> Schedule:
-    sch = new_schedule(workload.func)
+    sch = new_schedule(renew_defs(workload.func))  # A copy, which some stock traces edit in place.
     Trace.apply_json_to_schedule(trace, sch)
     return sch
 

@@ -61,6 +61,7 @@ def schedule_space(
     def generate(sch: Schedule) -> None:
         _work_on_only_function(sch)
         if default := default_of(function_of(sch)):
+            _unshare(sch)
             key = f"function {tvm_ffi.structural_hash(default.func)}"
             _originals[key] = default.func
             sch.annotate(root_block(sch), marks.ORIGINAL, key)
@@ -188,6 +189,15 @@ def _samples(trace: Trace) -> list[Any]:
         if step.kind.name == "SampleCategorical":
             steps.append(step)
     return steps
+
+
+def _unshare(sch: Schedule) -> None:
+    """Once a root block is annotated, TVM takes its loops for the schedule's own, and edits them in
+    the module that the schedule began from. A change to an inner block copies them first.
+    """
+    for block in sch.get_child_blocks(root_block(sch))[:1]:
+        sch.annotate(block, marks.ORIGINAL, 1)
+        sch.unannotate(block, marks.ORIGINAL)
 
 
 def _work_on_only_function(sch: Schedule) -> None:

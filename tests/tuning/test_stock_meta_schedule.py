@@ -8,7 +8,8 @@ import pytest
 import tvm
 from faults import doubler, faulty
 from onnx_models import Net, reference
-from support import HOST, assert_close, check_matmul, forget_log_handlers, matmul, run_model
+from support import HOST, assert_close, check_matmul, forget_log_handlers, matmul, module, run_model
+from tvm import te, topi
 from tvm.relax.frontend.onnx import from_onnx
 from tvm.s_tir import meta_schedule as ms
 
@@ -35,6 +36,23 @@ def test_tune_tir_with_our_space_and_its_own_builder(tmp_path):
     (row,) = schedlib.explain(loaded)
     assert (row.origin, row.schedule, row.knobs["packed"]) == ("tuned", "dense", True)
     check_matmul(loaded)
+
+
+def test_replaying_a_trace_of_our_space_leaves_the_module_alone():
+    def split_an_inner_loop(sch):
+        sch.split(sch.get_loops(sch.get_child_blocks(sch.get_sblock("root"))[1])[1], [None, 2])
+
+    def two_stages():
+        x = te.placeholder((24, 24))
+        return module(main=te.create_prim_func([x, topi.exp(x), topi.transpose(x)]))
+
+    context = ffi.tune_context(
+        two_stages(), HOST, schedlib.space(split_an_inner_loop, HOST), None, 1
+    )
+    trace, mod = context.generate_design_space()[0].trace, two_stages()
+    before = mod.script()
+    trace.apply_to_schedule(tvm.s_tir.Schedule(mod), remove_postproc=False)
+    assert mod.script() == before
 
 
 @pytest.mark.long
