@@ -20,7 +20,10 @@ from tvm import te
 
 import schedlib
 from schedlib.base.environment import usable_cores
+from schedlib.intrinsics.gpu_instructions import INSTRUCTIONS, WGMMA
 from schedlib.target.build import build_module
+
+INSTRUCTIONS[WGMMA.name] = WGMMA
 
 SHAPES = [(2048,) * 3, (4096,) * 3, (1000, 1336, 1528)]
 # name: (the type of A and B, the instruction)

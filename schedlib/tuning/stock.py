@@ -5,10 +5,12 @@ An artifact is a library, with a note beside it of its target and of its origina
 
 import tempfile
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from tvm import ir
@@ -30,6 +32,7 @@ from schedlib.tuning.verification import Reference, compute_reference
 from schedlib.tuning.workers import CallFailed, Pool
 
 _REFERENCE_SECONDS, _RUN_SECONDS = 900, 60
+_FINAL_SECONDS = 0.3  # between a candidate that seems the fastest, and the one that was
 _NOTE = "note.json"
 
 
@@ -81,6 +84,13 @@ class _Subject:
     reference: Reference
     baseline: device.Baseline | None = None
 
+    def run(self, function: Callable[..., Any], *arguments: Any) -> list[device.Measurement]:
+        run = Run(None, self.reference, function, arguments, _RUN_SECONDS, uploads=2)
+        ((_, result),) = self.harness.runner.run([run])
+        if isinstance(result, CallFailed):
+            return [device.Measurement(None, str(result))]
+        return result if isinstance(result, list) else [result]
+
 
 @derived_object
 class CheckingRunner(ms.runner.PyRunner):
@@ -104,13 +114,16 @@ class CheckingRunner(ms.runner.PyRunner):
         except CallFailed as failure:
             return ms.runner.RunnerResult(None, f"the original function does not run: {failure}")
         library, best = Library(path.read_bytes(), path.suffix, {}), subject.baseline
-        run = Run(None, subject.reference, device.measure, (library, best), _RUN_SECONDS, uploads=2)
-        ((_, result),) = subject.harness.runner.run([run])
-        if mistake := str(result) if isinstance(result, CallFailed) else result.mistake:
-            return ms.runner.RunnerResult(None, mistake)
-        if best is None or result.seconds < best.seconds:
-            subject.baseline = device.Baseline(library, result.seconds)
-        return ms.runner.RunnerResult([result.seconds], None)
+        (found,) = subject.run(device.measure, library, best)
+        seconds = found.seconds
+        if best and seconds and seconds < best.seconds:  # A noisy machine flatters some by luck.
+            *others, found = subject.run(device.compare, [best.library, library], _FINAL_SECONDS)
+            seconds = found.seconds and best.seconds * found.seconds / (others[0].seconds or 1)
+        if not seconds:
+            return ms.runner.RunnerResult(None, found.mistake)
+        if best is None or seconds < best.seconds:
+            subject.baseline = device.Baseline(library, seconds)
+        return ms.runner.RunnerResult([seconds], None)
 
     def _subject(self, note: _Note) -> _Subject:
         if note.target not in self._harnesses:

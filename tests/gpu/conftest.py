@@ -5,6 +5,12 @@ from simt import emulate
 from support import assert_close, scheduled
 
 import schedlib
+from schedlib.intrinsics.gpu_instructions import INSTRUCTIONS, WGMMA
+
+
+@pytest.fixture(autouse=True)
+def with_wgmma(monkeypatch):
+    monkeypatch.setitem(INSTRUCTIONS, WGMMA.name, WGMMA)
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -212,6 +212,14 @@ def test_every_knob_changes_the_code(instruction):
             assert instruction == "wgmma" and name in ("pad", "swizzle"), name
 
 
+def test_users_are_not_offered_wgmma(monkeypatch):
+    monkeypatch.undo()
+    func = product((2048, 2048, 256), "ik", "jk", types=INT8)[0]
+    assert schedlib.explain(scheduled(func, "dense", HOPPER))[0].knobs["instruction"] == "mma"
+    with pytest.raises(SchedlibError, match="must be one of 'fma', 'dp4a', 'mma', not 'wgmma'"):
+        schedlib.apply_schedule(func, target=HOPPER, instruction="wgmma")
+
+
 def test_knobs_that_wgmma_cannot_take_get_mma():
     func = product((2048, 2048, 256), "ik", "jk", types=INT8)[0]
     for knobs in ({"warps_m": 2, "warps_n": 2}, {"pad": True}, {"block_m": 32}):

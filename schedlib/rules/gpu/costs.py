@@ -1,6 +1,6 @@
 """An estimate of the cycles that a tiling takes, by which the default is chosen.
 
-The constants are a least-squares fit to kernels timed on an H100.
+The constants are reasoned from an H100's rates, and have not been fitted to these kernels.
 """
 
 import math
@@ -16,7 +16,7 @@ _SCHEDULERS = 4  # of a multiprocessor, each for its own warps
 # Bytes a cycle for one multiprocessor: from shared memory, from L2, and to the output.
 _SHARED_RATE = 150
 _FETCH_RATE = 50
-_WRITE_RATE = 30
+_WRITE_RATE = 14
 # Cycles: for a load from L2, a step's barrier, and a second kernel.
 _LATENCY = 600
 _BARRIER = 100
@@ -48,7 +48,7 @@ def cycles(gemm: Contraction, sources: list[Source], tiling: Tiling) -> float:
     written = m * n * sum(write.element_bytes for write in gemm.stage.writes)
     total = each / together * (steps * step + _LATENCY) + each * written / _WRITE_RATE
     if tiling.splits > 1:
-        total += _LAUNCH + blocks * written / _FETCH_RATE / tiling.gpu.multiprocessors
+        total += _LAUNCH + blocks * written / _WRITE_RATE / tiling.gpu.multiprocessors
     return total * (_SPILLING if registers > limits.register_limit(tiling) else 1)
 
 
