@@ -3,7 +3,6 @@
 import re
 import subprocess
 import tempfile
-from collections import Counter
 from dataclasses import dataclass
 
 import pytest
@@ -16,11 +15,18 @@ from schedlib.target.nvrtc import compiling_for
 class MachineCode:
     registers: int
     stack_bytes: int  # spills, and arrays that could not stay in registers
-    main_loop: Counter  # instructions by their full names, in the longest loop
     text: str
 
-    def count(self, prefix):
-        return sum(n for name, n in self.main_loop.items() if name.startswith(prefix))
+    def loop_around(self, prefix):
+        """The instructions, by their full names, of the innermost loop that has such a one."""
+        jumps = re.finditer(r"BRA[^;]*`\((\.L_x_\d+)\)", self.text)
+        bodies = [self.text[self.text.index(f"{jump[1]}:") : jump.start()] for jump in jumps]
+        loops = [re.findall(r"\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)", body) for body in bodies]
+        return min((loop for loop in loops if count(loop, prefix)), key=len)
+
+
+def count(instructions, prefix):
+    return sum(name.startswith(prefix) for name in instructions)
 
 
 def compiled(kernels, output="cubin"):
@@ -38,10 +44,7 @@ def machine_code(kernels):
             subprocess.check_output([find_tool(tool), option, file.name], text=True)
             for tool, option in (("cuobjdump", "-res-usage"), ("nvdisasm", "-c"))
         )
-    jumps = re.finditer(r"BRA[^;]*`\((\.L_x_\d+)\)", text)
-    loop = max((text[text.index(f"{jump[1]}:") : jump.start()] for jump in jumps), key=len)
-    names = re.findall(r"\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)", loop)
     registers, stack = (
         max(map(int, re.findall(rf"{key}:(\d+)", usage))) for key in ("REG", "STACK")
     )
-    return MachineCode(registers, stack, Counter(names), text)
+    return MachineCode(registers, stack, text)

@@ -1,11 +1,12 @@
 """What cannot be timed here is counted: bank conflicts, sectors, registers and instructions."""
 
+from collections import Counter
 from functools import partial
 
 import pytest
 from gpu_cases import BFLOAT16, CUTLASS, FLOAT16, INT8, gemm_relu_add, int8_case, product
 from gpu_kernels import Kernels
-from machine_code import machine_code
+from machine_code import count, machine_code
 from simt import count_accesses
 from support import random_inputs, scheduled
 
@@ -79,11 +80,12 @@ def test_defaults_do_not_spill_and_their_main_loop_multiplies(name):
     code = machine_code(Kernels(scheduled(make(*sizes), "dense", target, **pinned), target))
     assert code.stack_bytes == 0 and code.registers <= 255
     assert f"sm_{arch[3:]}" in code.text and "TF32" not in code.text
-    assert code.count("BAR") == 1 and code.count("LDGSTS") > 0
-    assert all(".128" in name for name in code.main_loop if name.startswith("LDG."))
+    step, inner = code.loop_around("BAR"), code.loop_around(multiply)
+    assert count(step, "BAR") == 1 and count(step, "LDGSTS") > 0
+    assert all(".128" in name for name in step if name.startswith("LDG."))
     # A `wgmma` does the work of hundreds of the others.
     share = {"FFMA": 0.7, "IDP": 0.7, "HGMMA": 0.01, "IGMMA": 0.01}.get(multiply, 0.35)
-    assert code.count(multiply) >= share * code.count(""), code.main_loop
+    assert count(inner, multiply) >= share * len(inner), Counter(inner)
 
 
 @pytest.mark.parametrize(
