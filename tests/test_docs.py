@@ -47,7 +47,7 @@ def test_a_pages_code_runs(name, capsys):
 @pytest.mark.long
 def test_the_stock_tuner_with_our_parts():
     forget_log_handlers()
-    tuned = run_page("calls.md", func=matmul(8, 8, 8))["tuned"]
+    tuned = run_page("calls.md", func=matmul(96, 96, 96))["tuned"]
     assert schedlib.explain(tuned)[0].origin == "tuned"
     check_matmul(tuned)
 

@@ -78,6 +78,7 @@ def test_the_time_budget_ends_the_search(tmp_path):
 
 @pytest.mark.long
 def test_each_kind_of_fault_costs_one_trial(tmp_path, monkeypatch):
+    earlier = set(psutil.Process().children())  # such as the warm workers of a `builder()`
     monkeypatch.setattr("schedlib.tuning.task._RUN_SECONDS", 2)
     schedule = faulty("right", "wrong", "crash", "hang", "memory", "build")
     tuned = tune(doubler(), tmp_path, schedule=schedule, max_trials=20)
@@ -89,7 +90,7 @@ def test_each_kind_of_fault_costs_one_trial(tmp_path, monkeypatch):
     for mod in (tuned, schedlib.load_tuning(doubler(), tmp_path)):
         assert schedlib.explain(mod)[0].knobs == {"behaviour": "right"}
         check(mod, [x], 2 * x)
-    assert not psutil.Process().children()
+    assert set(psutil.Process().children()) <= earlier
 
 
 def test_a_fast_and_wrong_schedule_is_never_loaded(tmp_path, registry):
