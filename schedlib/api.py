@@ -30,9 +30,11 @@ from schedlib.target.resolve import (
 )
 from schedlib.tuning.budget import Budget
 from schedlib.tuning.checks import check_functions
+from schedlib.tuning.courses import check_caches, courses_of
 from schedlib.tuning.harness import open_harness
 from schedlib.tuning.plan import Plan
 from schedlib.tuning.progress import Progress
+from schedlib.tuning.sizes import check_sizes
 from schedlib.tuning.space import schedule_space
 from schedlib.tuning.stock import CheckingRunner, FinishingBuilder
 from schedlib.tuning.tracker import tracker_for
@@ -99,6 +101,8 @@ def tune(
     progress: bool = True,
     cross_compiler: str | None = None,
     vector_math: bool = True,
+    sizes: Mapping[str, int | Sequence[int]] | None = None,
+    caches: str = "auto",
     **knobs: Any,
 ) -> ir.IRModule:
     """Search each function's knobs, store every result in `work_dir`, and return the best.
@@ -106,6 +110,9 @@ def tune(
     A candidate counts only if its output matches the original function's. `time_budget` is
     wall-clock seconds for the whole call, and `max_trials` counts new measurements. With
     `rpc_key`, candidates run on the servers under that key. The same call again carries on.
+
+    `sizes` says, by name, where to time each symbolic extent. A model's functions are timed in
+    the model and any other function hot, unless `caches` is "hot" or "cold".
     """
     budget = Budget(time_budget, max_trials)
     if seed is not None and (not isinstance(seed, int) or isinstance(seed, bool)):
@@ -121,13 +128,16 @@ def tune(
         vector_math=vector_math,
         portable=not names_its_cpu(target),
     )
+    check_caches(caches, options.target)
     with open_harness(options, tracker, cross_compiler, budget) as harness:
         pipeline = Pipeline(mod, options)
+        wanted = check_sizes(sizes, pipeline.mod)
         with WorkDir(work_dir, create=True) as directory:
             tasks = (plan := Plan(pipeline, directory, generic, seed)).tasks()
             budget.reserved = 0.2 + _ASSEMBLY_SECONDS_EACH * len(pipeline.selected)
             with Progress(budget, shown=progress and bool(tasks)) as bar:
-                Tuner(tasks, harness, directory, budget, bar).run()
+                courses = courses_of(pipeline.mod, tasks, wanted, caches)
+                Tuner(courses, harness, directory, budget, bar).run()
             plan.settle()
     return pipeline.result()
 

@@ -9,6 +9,12 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 pytest.register_assert_rewrite("support")
 
 
+@pytest.fixture(autouse=True)
+def never_busy(monkeypatch):
+    """For the same reason, the tuner would always find the machine busy."""
+    monkeypatch.setattr("schedlib.tuning.racing.Race.is_disturbed", False)
+
+
 @pytest.fixture
 def registry(monkeypatch):
     """Schedules that a test registers are gone after it."""

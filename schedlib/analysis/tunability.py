@@ -12,12 +12,13 @@ from schedlib.base.errors import SchedlibError
 _ADDRESSABLE_BYTES = 2**47
 
 
-def obstacle_to_tuning(func: tirx.PrimFunc) -> str | None:
-    if not all(map(tirx.is_buffer_var, func.params)):
+def obstacle_to_tuning(func: tirx.PrimFunc, on_gpu: bool) -> str | None:
+    if on_gpu and symbols_of(func):  # Its index maps name the symbols, and TVM's JSON cannot.
+        return "it has a symbolic shape, which a GPU's trace cannot store"
+    buffers = [*filter(tirx.is_buffer_var, func.params)]
+    if set(func.params) - {*buffers, *symbols_of(func)}:
         return "it has a scalar parameter"
-    extents = [static(extent) for param in func.params for extent in param.ty.shape]
-    if None in extents:
-        return "it has a symbolic shape"
+    extents = [static(extent) for param in buffers for extent in param.ty.shape]
     if 0 in extents or any(static(loop.extent) == 0 for loop in find(func.body, tirx.For)):
         return "it has a zero extent"
     return obstacle_to_running(func) or obstacle_to_scheduling(func)

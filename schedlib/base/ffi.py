@@ -17,6 +17,10 @@ def set_type(variable: ir.GlobalVar, ty: ir.Type) -> None:
     relax.expr._update_type(variable, ty)
 
 
+def view(storage: tvm.runtime.Tensor, shape: tuple[int, ...], dtype: str) -> tvm.runtime.Tensor:
+    return storage._create_view(shape, dtype)
+
+
 def is_covered(state: s_tir.ScheduleState, block: s_tir.SBlock) -> bool:
     return bool(state._get_cached_flags(state.get_sref(block)).region_cover)
 

@@ -31,13 +31,15 @@ class Tried(msgspec.Struct, tag="trial", omit_defaults=True, frozen=True):
     cost: float  # seconds of tuning that this trial took
     failure: Failure | None = None
     cause: str = ""
+    disturbed: bool = False  # The device was busy, so the time means little.
 
 
-class Final(msgspec.Struct, tag="final"):
+class Final(msgspec.Struct, tag="final", omit_defaults=True):
     """Finalists timed again, in turns. One that then failed has no time."""
 
     winner: str
     seconds: dict[str, float | None]
+    taken: bool | None = None  # for another form of a function: whether it is to replace that
 
 
 Entry: TypeAlias = Named | Tried | Final
@@ -100,11 +102,20 @@ class Journal:
     def is_judged(self, record: Record) -> bool:
         return record.trial in self._last_final
 
+    def is_unconfirmed(self, record: Record) -> bool:
+        return bool(record.recipe and record.recipe.provisional) and not self.is_judged(record)
+
+    def verdict_on_form(self, record: Record) -> bool | None:
+        """Whether the form that has this record is to be taken, if a final has said."""
+        final = self._last_final.get(record.trial)
+        return final.taken if final else None
+
     def rank(self, records: Iterable[Record]) -> list[Record]:
         """The valid records of one function and target, best first.
 
-        One quick timing can be lucky, so the winner of a final leads. Only a record that is
-        faster than anything a final has seen passes it: one from a run that was cut short.
+        One quick timing can be lucky, so the winner of a final leads, and else the default. A
+        record that is not provisional, such as stock MetaSchedule's, counts on its own time: it
+        passes a winner if it is faster than anything that a final has seen.
         """
         times = {record: time for record in records if (time := self.seconds(record))}
         judged = [record for record in times if self.is_judged(record)]
@@ -113,6 +124,8 @@ class Journal:
         def standing(record: Record) -> tuple[int, float]:
             if final := self._last_final.get(record.trial):
                 return (1 if final.winner == record.trial else 2), times[record]
+            if record.recipe and record.recipe.provisional:
+                return (3 if record.recipe.default else 4), times[record]
             return (0 if times[record] < bar else 3), times[record]
 
         return sorted(times, key=standing)

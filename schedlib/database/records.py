@@ -57,7 +57,9 @@ def trace_json(trace: Trace) -> Any:
 def encode_body(trace: Trace, times: list[float], target: Target, workload: Workload) -> bytes:
     """A record without its workload's index, which is known only under the lock."""
     arguments = [["TENSOR", dtype, shape] for dtype, shape in workload.signature]
-    fields = [trace_json(trace), times or [FAILED], json.loads(str(target)), arguments]
+    is_static = not any(None in shape for _, shape in workload.signature)
+    described = arguments if is_static else None  # TVM can describe no symbolic shape.
+    fields = [trace_json(trace), times or [FAILED], json.loads(str(target)), described]
     return json.dumps(fields, separators=(",", ":")).encode()
 
 

@@ -11,6 +11,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from schedlib.analysis.ir import dtype_of, find, prim_funcs, static
+from schedlib.analysis.tunability import symbols_of
 from schedlib.base.errors import summarize
 from schedlib.database.lines import Line, LineFile
 
@@ -82,7 +83,7 @@ def _bare(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _only_indices_are_wide(func: tirx.PrimFunc) -> bool:
-    if not all(map(tirx.is_buffer_var, func.params)):
+    if not all(map(tirx.is_buffer_var, func.params)) or symbols_of(func):
         return False
     values = [var for var in find(func, ir.Var) if tirx.is_buffer_var(var)]
     values += [side for cast in find(func, tirx.Cast) for side in (cast, cast.value)]

@@ -83,7 +83,7 @@ class Pipeline:
     def choose_forms(self, loader: Loader | None) -> None:
         """Only a module that we build may have its signatures changed, or its functions merged."""
         direct = {name: (o.subject, o.row.schedule) for name, o in self.outcomes.items()}
-        for subject, pays in list(alternatives(self.mod, direct, self.options, loader)):
+        for subject, pays in list(alternatives(self.mod, direct, self.options)):
             names = [name for name, _ in subject.replaces]
             rivals = [self.outcomes[name] for name in names if name in self.outcomes]
             is_allowed = self.options.builds or not (subject.converters or len(names) > 1)

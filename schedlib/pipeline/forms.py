@@ -6,6 +6,8 @@ from dataclasses import replace
 from tvm import ir
 
 from schedlib.base.options import AUTO, Options
+from schedlib.database.journal import Journal
+from schedlib.database.records import Record
 from schedlib.forms import FORMS
 from schedlib.graph.chains import find_chains, merged_function
 from schedlib.pipeline.outcomes import Loader, Outcome, Subject, by_default
@@ -16,9 +18,9 @@ Direct = Mapping[str, tuple[Subject, str | None]]  # each function, and its sche
 
 
 def alternatives(
-    mod: ir.IRModule, direct: Direct, options: Options, loader: Loader | None
+    mod: ir.IRModule, direct: Direct, options: Options
 ) -> Iterator[tuple[Subject, bool]]:
-    """Each that should pay or has been measured, and whether it should pay."""
+    """Each that applies, and whether it should pay."""
     for form in FORMS.values():
         is_asked = options.schedule in (AUTO, form.family) and not options.pinned
         if not is_asked or form.name in options.without_forms:  # Pinned knobs are not about a form.
@@ -31,17 +33,25 @@ def alternatives(
             func = merged_function(mod, chain) if form.calls > 1 else direct[chain[0][0]][0].func
             if rewrite := form.rewrite(func, constants, options.target):
                 subject = Subject(rewrite.func, constants, func, form, rewrite.converters, chain)
-                if rewrite.pays or (loader and loader.records(subject)):
-                    yield subject, rewrite.pays
+                yield subject, rewrite.pays
+
+
+def is_taken(journal: Journal, best: Record | None, rivals: list[float | None], pays: bool) -> bool:
+    """A final decides. Else what was measured gives way only to what was measured to be faster."""
+    if best and (verdict := journal.verdict_on_form(best)) is not None:
+        return verdict
+    if not all(rivals) or (best and journal.is_unconfirmed(best)):
+        return pays
+    return bool(best and (journal.seconds(best) or 0) < sum(filter(None, rivals)))
 
 
 def if_faster(
     subject: Subject, pays: bool, rivals: list[Outcome], options: Options, loader: Loader | None
 ) -> Outcome | None:
-    """What was measured gives way only to what was measured to be faster."""
     outcome, target = loader.load(subject) if loader else None, options.target
-    if all(times := [rival.row.seconds or 0 for rival in rivals]):
-        pays = bool(outcome and 0 < (outcome.row.seconds or 0) < sum(times))
+    if loader:
+        record = outcome.record if outcome else None
+        pays = is_taken(loader.work_dir.journal, record, [r.row.seconds for r in rivals], pays)
     if not pays or not subject.form:
         return None
     if loader:

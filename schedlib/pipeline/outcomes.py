@@ -10,6 +10,7 @@ from tvm.target import Target
 
 from schedlib.analysis.edits import substitute
 from schedlib.analysis.ir import find, static
+from schedlib.analysis.tunability import symbols_of
 from schedlib.base.errors import DoesNotFit
 from schedlib.base.options import AUTO, GENERIC
 from schedlib.canonical import canonical
@@ -48,6 +49,7 @@ class Outcome:
     func: tirx.PrimFunc  # scheduled, but not yet finished
     row: Row
     is_degraded: bool = False  # It got less than the call asked for.
+    record: Record | None = None
 
     @classmethod
     def of(cls, subject: Subject, run: ScheduleRun) -> "Outcome":
@@ -115,7 +117,7 @@ class Loader:
             sch = run_scheduler(builtin_scheduler(recipe.schedule, self.target), marked, knobs).sch
         reason = "no candidate beat the default" if recipe.default else ""
         row = Row("", "tuned", recipe.schedule, reason, recipe.shown_knobs, seconds)
-        return Outcome(subject, _transplant(function_of(sch), subject.func), row)
+        return Outcome(subject, _transplant(function_of(sch), subject.func), row, record=record)
 
     def trusted_default(self, subject: Subject) -> Outcome:
         """The default schedule, passing over any whose default gave wrong answers or crashed."""
@@ -145,7 +147,8 @@ def _may_overreach(recipe: Recipe, sch: Schedule) -> bool:
 
 
 def _transplant(scheduled: tirx.PrimFunc, original: tirx.PrimFunc) -> tirx.PrimFunc:
-    """A scheduled body under the original's own parameters and attributes."""
-    pairs = zip(scheduled.params, original.params, strict=True)
-    body = substitute(scheduled.body, {old: new for old, new in pairs if not old.same_as(new)})
-    return original.with_body(body)
+    """A scheduled body under the original's own parameters, symbols and attributes."""
+    if all(old.same_as(new) for old, new in zip(scheduled.params, original.params, strict=True)):
+        return original.with_body(scheduled.body)
+    names = ([*func.params, *symbols_of(func)] for func in (scheduled, original))
+    return original.with_body(substitute(scheduled.body, dict(zip(*names, strict=True))))

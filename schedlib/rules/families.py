@@ -2,16 +2,18 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from tvm.s_tir import Schedule
 from tvm.target import Target
 
 from schedlib.analysis.reductions import families_of
+from schedlib.analysis.stages import Stage, volume
 from schedlib.base.errors import DoesNotFit
 from schedlib.rules import cpu, gpu
 from schedlib.rules.rule import Rule
-from schedlib.schedules.knobs import Domain, Knobs
+from schedlib.schedules.knobs import Domain, Knobs, for_stage
 from schedlib.schedules.program import Program
 from schedlib.target.gpu import GPU_KINDS
 
@@ -23,6 +25,10 @@ FAMILIES = {
 }
 # By the kind of target. The last of each is right for any stage, and is the fallback from errors.
 RULES = {"llvm": cpu.RULES, **dict.fromkeys(GPU_KINDS, gpu.RULES)}
+
+# A stage with this share of the heaviest one's work has knobs of its own.
+_HEAVY = 0.15
+_PRODUCTS_FOR_AN_ACCESS = 12
 
 
 class OtherFamily(DoesNotFit):
@@ -49,11 +55,19 @@ def family_knobs(target: Target, family: str | None) -> dict[str, Domain]:
 
 
 def _apply_rules(rules: Sequence[type[Rule[Any]]], program: Program, knobs: Knobs) -> None:
-    """Each rule in turn takes what it can. One stage answers to the search."""
+    """Each rule in turn takes what it can. The heaviest stage's knobs go by their plain names."""
     searched = heaviest = program.heaviest
     if not heaviest.is_reduction:  # It may run in the loops of an earlier stage.
         leaders = (s for s in program.stages if heaviest in (m.stage for m in program.epilogue(s)))
         searched = next(leaders, heaviest)
+
+    def knobs_of(stage: Stage) -> AbstractContextManager[Knobs]:
+        if stage is searched:
+            return nullcontext(knobs)
+        if _work(stage) < _HEAVY * _work(heaviest):
+            return nullcontext(knobs.unsearched())
+        return for_stage(knobs, program.stages.index(stage) + 1)
+
     for rule in rules:
         for stage in program.stages:
             if stage not in program.pending or families_of(stage)[0] not in rule.families:
@@ -63,4 +77,10 @@ def _apply_rules(rules: Sequence[type[Rule[Any]]], program: Program, knobs: Knob
             except DoesNotFit as reason:
                 logging.getLogger(__name__).debug("%s: %s", rule.__name__, reason)
             else:
-                rule(program, view, knobs if stage is searched else knobs.unsearched()).apply()
+                with knobs_of(stage) as own:
+                    rule(program, view, own).apply()
+
+
+def _work(stage: Stage) -> int:
+    accesses = sum(volume(access.axes) for access in stage.reads + stage.writes)
+    return max(stage.iterations, _PRODUCTS_FOR_AN_ACCESS * accesses)

@@ -25,6 +25,7 @@ class Recipe(msgspec.Struct, omit_defaults=True):
     constants: list[int] = []  # parameters whose packing was left out of the timing
     default: bool = False
     # The tuner sets the rest. The last two tie a record to its workload and its journal entries.
+    provisional: bool = False  # It is loaded in the default's place only once it has won a final.
     form: str = ""
     workload: str = ""
     trial: str = ""

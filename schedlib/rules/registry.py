@@ -14,7 +14,7 @@ from tvm.target import Target
 from schedlib.base.errors import DoesNotFit, SchedlibError, summarize
 from schedlib.base.options import AUTO, GENERIC, ScheduleLike
 from schedlib.rules.families import FAMILIES, apply_family, family_knobs
-from schedlib.schedules.knobs import Domain, Knobs, Values, check_value
+from schedlib.schedules.knobs import Domain, Knobs, Values, check_value, without_stage
 from schedlib.schedules.program import function_of
 
 ScheduleFunction: TypeAlias = Callable[..., Any]
@@ -84,8 +84,9 @@ def find_schedulers(schedule: ScheduleLike, target: Target, pinned: Values) -> l
     schedulers = [s for s in reversed(_registered.values()) if s.automatic and schedule == AUTO]
     if not schedulers:
         check_knob_names(pinned, domains, schedule)
-    for name in pinned.keys() & domains.keys():
-        check_value(name, pinned[name], domains[name])
+    for name, value in pinned.items():
+        if domain := domains.get(without_stage(name)):
+            check_value(name, value, domain)
     return [*schedulers, builtin_scheduler(schedule, target)]
 
 
@@ -100,7 +101,7 @@ def plain_scheduler() -> Scheduler:
 
 
 def check_knob_names(pinned: Values, known: Mapping[str, Any], schedule: str) -> None:
-    if unknown := sorted(pinned.keys() - known.keys()):
+    if unknown := sorted(n for n in pinned if n not in known and without_stage(n) not in known):
         listing = f"Its knobs are: {', '.join(sorted(known))}." if known else "It has no knobs."
         raise SchedlibError(f"Schedule {schedule!r} has no knob {unknown[0]!r}. {listing}")
 

@@ -1,9 +1,11 @@
 """The object that a schedule asks for each of its choices."""
 
 import math
+import re
 import reprlib
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -15,8 +17,10 @@ Value: TypeAlias = bool | int | str
 Values: TypeAlias = Mapping[str, Any]
 # What a knob accepts: True or False, any positive integer, one in a range, or one of some values.
 Domain: TypeAlias = type[bool] | type[int] | range | tuple[Value, ...]
+Suggestion: TypeAlias = Callable[[], Iterable[Value]]
 V = TypeVar("V", bool, int, str)
 _LARGEST = 2**31 - 1  # TVM takes a size as an int32.
+_STAGE = re.compile(r"^stage\d+_")
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,18 @@ class KnobSpec:
             return self.candidates.index(value)
         weights = [self._weight(candidate, value) for candidate in self.candidates]
         return weights.index(max(weights))
+
+    def around(self, value: Value) -> list[Value]:
+        """The candidates to try first: for a size, the next each way, and then twice and half."""
+        others = [candidate for candidate in self.candidates if candidate != value]
+        if not all(type(candidate) is int for candidate in self.candidates):
+            return others
+        size, sizes = int(value), [*map(int, others)]
+        below, above = [n for n in sizes if n < size], [n for n in sizes if n > size]
+        found = [min(above, default=size), max(below, default=size)]
+        found += [min((n for n in above if n >= 2 * size), default=size)]
+        found += [max((n for n in below if 2 * n <= size), default=size)]
+        return [n for n in dict.fromkeys(found) if n != size]
 
     def _weight(self, value: Value, around: Value) -> float:
         if value == around:
@@ -64,6 +80,7 @@ class Knobs:
         self._answers: dict[str, Value] = {}
         self._space: dict[str, KnobSpec] = {}
         self._limits: list[Callable[[Values], bool]] = []
+        self._suggestions: dict[str, Suggestion] = {}
 
     def choice(
         self, name: str, candidates: Iterable[V], default: V | None = None, *, interest: float = 1
@@ -122,10 +139,23 @@ class SearchSpace:
     answers: dict[str, Value]
     knobs: tuple[KnobSpec, ...]
     limits: tuple[Callable[[Values], bool], ...]
+    suggestions: Mapping[str, Suggestion]
 
     @classmethod
     def of(cls, knobs: Knobs) -> "SearchSpace":
-        return cls(knobs.answers, tuple(knobs._space.values()), tuple(knobs._limits))
+        specs = tuple(knobs._space.values())
+        return cls(knobs.answers, specs, tuple(knobs._limits), knobs._suggestions)
+
+    @property
+    def is_within_limits(self) -> bool:
+        return all(allows(self.answers) for allows in self.limits)
+
+    def steps(self, knob: KnobSpec) -> list[Value]:
+        """Where to move a knob first, best first."""
+        now = self.answers.get(knob.name, knob.default)
+        if knob.name not in self.suggestions:
+            return knob.around(now)
+        return [value for value in self.suggestions[knob.name]() if value != now]
 
     def allow(self, proposed: Values) -> bool:
         values = {**self.answers, **proposed}
@@ -135,6 +165,34 @@ class SearchSpace:
 def chosen(knobs: Knobs) -> dict[str, Any]:
     """The values that are pinned or proposed, for a rule whose other defaults depend on them."""
     return {**knobs._proposed, **knobs._pinned}
+
+
+def suggest(knobs: Knobs, name: str, values: Suggestion) -> None:
+    """Tell a search which values to try first, if the rule knows better than the nearest."""
+    knobs._suggestions[name] = values
+
+
+@contextmanager
+def for_stage(knobs: Knobs, position: int) -> Iterator[Knobs]:
+    """Knobs for another heavy stage, which are searched as `stage2_tile_m` and so on."""
+    prefix = f"stage{position}_"
+
+    def own(values: Values) -> dict[str, Any]:
+        return {n.removeprefix(prefix): v for n, v in values.items() if n.startswith(prefix)}
+
+    stage = Knobs(knobs.target, {**knobs._pinned, **own(knobs._pinned)}, own(knobs._proposed))
+    yield stage
+    space = SearchSpace.of(stage)
+    knobs._space |= {prefix + k.name: replace(k, name=prefix + k.name) for k in space.knobs}
+    knobs._suggestions |= {prefix + name: values for name, values in space.suggestions.items()}
+    knobs.limit(lambda values: all(f(space.answers | own(values)) for f in space.limits))
+    # Only what was chosen is noted, so that a default's knobs read as the main stage's.
+    was_chosen = own(chosen(knobs))
+    knobs._answers |= {prefix + n: value for n, value in space.answers.items() if n in was_chosen}
+
+
+def without_stage(name: str) -> str:
+    return _STAGE.sub("", name)
 
 
 def withdraw(knobs: Knobs, name: str) -> None:

@@ -13,7 +13,7 @@ from schedlib.finishing import finish
 from schedlib.finishing.constants import Hoisted, hoist_packing
 from schedlib.intrinsics.micro_kernels import MICRO_KERNELS, MicroKernel
 from schedlib.target.build import build_module
-from schedlib.tuning.crash_guard import write_crash_guard
+from schedlib.tuning.addons import CRASH_GUARD, STOPWATCH, compile_addon
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Toolchain:
 
 @dataclass(frozen=True)
 class Library:
-    """`main`, and a `pack_N` for each parameter N that `main` takes packed."""
+    """`main`, its `timed` twin, and a `pack_N` for each parameter N that `main` takes packed."""
 
     contents: bytes
     suffix: str
@@ -51,8 +51,10 @@ def link(hoisted: Hoisted, toolchain: Toolchain) -> Library:
     executable = build_module(mod, target, toolchain.vector_math)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "candidate.so" if toolchain.linker else "candidate.tar")
-        guard = [str(write_crash_guard(Path(folder), target))] if toolchain.remote else []
+        host = target if target.kind.name == "llvm" else target.host or Target("llvm")
+        source, addon = STOPWATCH + CRASH_GUARD * toolchain.remote, Path(folder, "addon.o")
+        addon.write_bytes(compile_addon(source, str(host.attrs["mtriple"])))
         linking = {"fcompile": cc.create_shared, "cc": toolchain.linker} if toolchain.linker else {}
-        executable.export_library(path, addons=guard, **linking)
+        executable.export_library(path, addons=[str(addon)], **linking)
         packed = {position: hoisted.packed_type(position) for position in hoisted.packers}
         return Library(path.read_bytes(), path.suffix, packed)

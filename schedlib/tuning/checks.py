@@ -35,7 +35,7 @@ def check_functions(
             "Every function is already scheduled, so there is no original to compare it with. "
             "Give verify the module as it was, with work_dir for tuned schedules."
         )
-    wanted = check_sizes(sizes, functions.values())
+    wanted = check_sizes(sizes, pipeline.mod)
     samples = {
         name: sized_samples(name, func, wanted) if inputs is None or sizes else []
         for name, func in functions.items()

@@ -1,11 +1,10 @@
-"""Checking and timing libraries on a device, local or remote. Called in a worker."""
+"""Loading and checking libraries on a device, local or remote. Called in a worker."""
 
 import tempfile
 import time
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -16,15 +15,10 @@ from schedlib.base import ffi
 from schedlib.tuning.builder import Library
 from schedlib.tuning.verification import Reference
 
-_SAMPLE_SECONDS = 0.005
-# Against the default: past the first ratio one sample is enough, and past the second, no ratio.
-_PROMISING, _HOPELESS = 1.2, 3
-_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 25
-
 
 @dataclass(frozen=True)
-class Measurement:
-    seconds: float | None
+class Checked:
+    seconds: float | None  # of one first run, which is a rough figure
     mistake: str | None = None
 
 
@@ -38,73 +32,17 @@ class DeviceSpec:
     seconds: float = 0  # after which the server ends the session itself
 
 
-@dataclass(frozen=True)
-class Baseline:
-    library: Library
-    seconds: float
+def check(where: DeviceSpec, reference: Reference, library: Library) -> Checked:
+    return _check(Session(where), reference, library)
 
 
-_references: list[Reference] = []
-
-
-def keep_reference(reference: Reference) -> None:
-    """References are large, so one is sent once for many calls."""
-    _references[:] = [reference]
-
-
-def measure(where: DeviceSpec, library: Library, baseline: Baseline | None) -> Measurement:
-    """Check a candidate, then time it in turns with the default.
-
-    A machine's speed drifts by more than good candidates differ, and boards differ from each
-    other. So a candidate's time is its ratio to the default, times the default's own time.
-    """
-    session = _Session(where)
-    kernel = _Kernel(session, library)
-    if mistake := kernel.check():
-        return Measurement(None, mistake)
-    first = kernel.time(kernel.first_run)
-    if baseline is None:
-        return Measurement(median([first, kernel.time(first), kernel.time(first)]))
-    if first > _HOPELESS * baseline.seconds:
-        return Measurement(first)
-    default = _Kernel(session, baseline.library)
-    ratios = [first / default.time(baseline.seconds)]
-    if ratios[0] < _PROMISING:
-        ratios += [kernel.time(first) / default.time(baseline.seconds) for _ in range(2)]
-    return Measurement(median(ratios) * baseline.seconds)
-
-
-def compare(where: DeviceSpec, libraries: list[Library], seconds: float) -> list[Measurement]:
-    """Check finalists again, and time them in turns for about `seconds`.
-
-    A wrong one may have written anywhere, so the measurements end at the first, and have no times.
-    """
-    session = _Session(where)
-    kernels = [_Kernel(session, library) for library in libraries]
-    for passed, kernel in enumerate(kernels):
-        if mistake := kernel.check():
-            return [*[Measurement(None)] * passed, Measurement(None, mistake)]
-    stop = time.monotonic() + seconds
-    rounds = [[kernel.time(kernel.first_run) for kernel in kernels]]
-    while len(rounds) < _FEWEST_ROUNDS or (len(rounds) < _MOST_ROUNDS and time.monotonic() < stop):
-        rounds.append([kernel.time(t) for kernel, t in zip(kernels, rounds[-1], strict=True)])
-    times = np.array(rounds)
-    pace = times.mean(axis=1, keepdims=True)
-    typical = np.median(times / pace, axis=0) * median(pace.flat)
-    return [Measurement(float(seconds)) for seconds in typical]
-
-
-def check(where: DeviceSpec, library: Library) -> Measurement:
-    return Measurement(None, _Kernel(_Session(where), library).check())
-
-
-def probe(where: DeviceSpec, library: Library) -> tuple[str | None, int]:
+def probe(where: DeviceSpec, reference: Reference, library: Library) -> tuple[str | None, int]:
     """Whether a trivial function gives right answers, and how many threads the device has."""
-    session = _Session(where)
-    return _Kernel(session, library).check(), session.threads()
+    session = Session(where)
+    return _check(session, reference, library).mistake, session.threads()
 
 
-class _Session:
+class Session:
     def __init__(self, where: DeviceSpec):
         self._remote = None
         self.device = tvm.runtime.device(where.device_type, 0)
@@ -113,10 +51,6 @@ class _Session:
             self.device = self._remote.device(where.device_type, 0)
         if 0 < where.cores < self.threads():
             self._function(ffi.SET_THREADS)(1, where.cores)
-        self.arguments = [
-            tvm.runtime.tensor(a, self.device) if isinstance(a, np.ndarray) else a
-            for a in _references[0].cases[-1].arguments
-        ]
 
     def threads(self) -> int:
         return int(self._function(ffi.COUNT_THREADS)())
@@ -133,47 +67,31 @@ class _Session:
         finally:
             path.unlink()
 
+    def upload(self, value: Any) -> Any:
+        return tvm.runtime.tensor(value, self.device) if isinstance(value, np.ndarray) else value
+
+    def packed(self, module: Any, library: Library, position: int, operand: Any) -> Any:
+        """A constant as the library takes it."""
+        if position not in library.packed:
+            return operand
+        packed = tvm.runtime.empty(*library.packed[position], self.device)
+        module[f"pack_{position}"](operand, packed)
+        return packed
+
     def _function(self, name: str) -> Any:
         return self._remote.get_function(name) if self._remote else tvm.get_global_func(name)
 
 
-class _Kernel:
-    def __init__(self, session: _Session, library: Library):
-        self._session, self._module = session, session.load(library)
-        self._packed = {
-            position: tvm.runtime.tensor(np.zeros(*layout), session.device)
-            for position, layout in library.packed.items()
-        }
-        self._pack()
-        self.first_run = 0.0
-
-    def check(self) -> str | None:
-        """Run on fresh inputs and poisoned outputs, so that no earlier run can help or harm."""
-        arguments = self._session.arguments
-        for case in _references[0].cases:
-            for position, values in enumerate(case.arguments):
-                if isinstance(values, np.ndarray):
-                    arguments[position].copyfrom(values)
-                else:
-                    arguments[position] = values
-            self._pack()
-            start = time.perf_counter()
-            self._module["main"](*self._arguments)
-            self._session.device.sync()
-            self.first_run = time.perf_counter() - start
-            if mistake := case.mistake(lambda position: arguments[position].numpy()):
-                return mistake
-        return None
-
-    @property
-    def _arguments(self) -> list[Any]:
-        return [self._packed.get(i, a) for i, a in enumerate(self._session.arguments)]
-
-    def time(self, estimate: float) -> float:
-        number = max(round(_SAMPLE_SECONDS / estimate), 1)
-        timer = self._module.time_evaluator("main", self._session.device, number)
-        return max(float(timer(*self._arguments).mean), 1e-9)
-
-    def _pack(self) -> None:
-        for position, packed in self._packed.items():
-            self._module[f"pack_{position}"](self._session.arguments[position], packed)
+def _check(session: Session, reference: Reference, library: Library) -> Checked:
+    """On fresh inputs and poisoned outputs, so that no earlier run can help or harm."""
+    module, seconds = session.load(library), 0.0
+    for case in reference.cases:
+        given = [*map(session.upload, case.arguments)]
+        arguments = [session.packed(module, library, *pair) for pair in enumerate(given)]
+        start = time.perf_counter()
+        module["main"](*arguments)
+        session.device.sync()
+        seconds = time.perf_counter() - start
+        if mistake := case.mistake({p: given[p].numpy() for p in case.answers}.__getitem__):
+            return Checked(None, mistake)
+    return Checked(seconds)

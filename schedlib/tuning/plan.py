@@ -20,6 +20,7 @@ from schedlib.pipeline.outcomes import Loader, Outcome, Subject, by_default
 from schedlib.rules.recipe import ScheduleRun, first_fit, run_scheduler, with_constants
 from schedlib.rules.registry import Scheduler, builtin_scheduler, check_asked
 from schedlib.schedules.knobs import Knobs
+from schedlib.target.resolve import is_cpu
 from schedlib.tuning.samples import check_fits_in_memory
 from schedlib.tuning.task import Task
 
@@ -58,7 +59,7 @@ class Plan:
         for name, (subject, task) in self._members.items():
             if tuned := self._loader.best(subject, task.eligible):
                 outcomes[name] = tuned
-            elif task.is_measured(task.baseline):
+            elif task.record_of(task.baseline):
                 cause = self._work_dir.journal.cause(task.baseline.recipe.trial)
                 safe = self._loader.trusted_default(subject)
                 outcomes[name] = safe.because(f"every trial failed, first with {cause}")
@@ -77,7 +78,7 @@ class Plan:
 
     def _add(self, name: str, subject: Subject) -> None:
         outcomes = self._pipeline.outcomes
-        if obstacle := obstacle_to_tuning(subject.func):
+        if obstacle := obstacle_to_tuning(subject.func, not is_cpu(self._target)):
             default = by_default(subject, self._schedulers, self._target, self._pinned)
             same = default.row.reason == obstacle
             outcomes[name] = default if same else default.because(f"not tuned: {obstacle}")
@@ -97,9 +98,10 @@ class Plan:
     def _form_tasks(self) -> list[Task]:
         pipeline, tasks = self._pipeline, []
         direct = {n: (s, task.baseline.recipe.schedule) for n, (s, task) in self._members.items()}
-        for subject, _ in alternatives(pipeline.mod, direct, pipeline.options, self._loader):
+        for subject, pays in alternatives(pipeline.mod, direct, pipeline.options):
             names = [name for name, _ in subject.replaces]
             tasks.append(self._task(subject, [builtin_scheduler(AUTO, self._target)]))
+            tasks[-1].pays = pays
             tasks[-1].calls["+".join(names)] = min(pipeline.calls[name] for name in names)
         return tasks
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
-import numpy as np
 from tvm.target import Target
 
 from schedlib.base.errors import SchedlibError
 from schedlib.target.resolve import is_cpu
 from schedlib.tuning.budget import Budget, OutOfTime
-from schedlib.tuning.device import DeviceSpec, keep_reference
+from schedlib.tuning.device import Checked, DeviceSpec
+from schedlib.tuning.replay import Replay
 from schedlib.tuning.tracker import Tracker
 from schedlib.tuning.verification import Reference
 from schedlib.tuning.workers import CallFailed, CallTimedOut, Pool, Worker
@@ -25,18 +25,19 @@ _SESSION_SECONDS = 10
 _PATIENCE_SECONDS = 120
 # A candidate that has seen this many servers die is taken for the cause.
 _SERVERS_TO_LOSE = 3
+_KEPT_BYTES = 2**29  # of data that stays in a worker for later runs
 
 
 @dataclass(frozen=True)
 class Run(Generic[Tag]):
-    """A call to a function of `device`, which takes a `DeviceSpec` and then `arguments`."""
+    """A call to a function that takes a `DeviceSpec`, `data`, and then `arguments`."""
 
     tag: Tag
-    reference: Reference
+    data: Reference | Replay
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     timeout: float
-    uploads: int = 1
+    uploads: int = 1  # libraries
 
 
 class LocalRunner:
@@ -54,10 +55,8 @@ class LocalRunner:
                 worker.wait_until_ready()  # One that is still starting would take a core.
             worker = self._pool.workers[0]
             try:
-                _hand_reference(worker, run.reference)
-                result = worker.call(run.function, self._where, *run.arguments, timeout=run.timeout)
-                measurements = result if isinstance(result, list) else [result]
-                if any(measurement.mistake for measurement in measurements):
+                result = _call(worker, run, self._where, run.timeout)
+                if isinstance(result, Checked) and result.mistake:
                     worker.stop()  # A wrong candidate may have written anywhere.
             except CallFailed as failure:
                 worker.stop()  # Nor can a GPU or a thread pool be trusted after an error.
@@ -81,15 +80,13 @@ class RemoteRunner:
         return self._pool.map(lambda worker, run: (run.tag, self._with_retry(worker, run)), runs)
 
     def attempt(self, worker: Worker, run: Run[Any], server: tuple[str, int, str]) -> Any:
-        _hand_reference(worker, run.reference)
         where = replace(self._where, server=server, seconds=run.timeout)
-        return worker.call(run.function, where, *run.arguments, timeout=run.timeout + 1)
+        return _call(worker, run, where, run.timeout + 1)
 
     def _with_retry(self, worker: Worker, run: Run[Any]) -> Any:
         """A lost board and a crashing candidate look alike. Only the candidate fails twice."""
-        arguments = [a for case in run.reference.cases for a in case.arguments]
-        traffic = 2 * run.uploads * sum(np.asarray(argument).nbytes for argument in arguments)
-        run = replace(run, timeout=run.timeout + _SESSION_SECONDS + traffic / _LINK_BYTES_A_SECOND)
+        sending = run.uploads * _SESSION_SECONDS + 2 * run.data.nbytes / _LINK_BYTES_A_SECOND
+        run = replace(run, timeout=run.timeout + sending)
         failures: list[CallFailed] = []
         lost = 0
         while len(failures) < 2 and lost < _SERVERS_TO_LOSE:
@@ -127,7 +124,27 @@ def device_of(target: Target) -> DeviceSpec:
     return DeviceSpec(int(target.get_target_device_type()), cores)
 
 
-def _hand_reference(worker: Worker, reference: Reference) -> None:
-    if worker.holds is not reference:
-        worker.call(keep_reference, reference, timeout=_SEND_SECONDS)
-        worker.holds = reference
+def _call(worker: Worker, run: Run[Any], where: DeviceSpec, timeout: float) -> Any:
+    """Data is large, so it is sent once for many calls. What was used least lately makes room."""
+    key, held = id(run.data), worker.holds
+    if held.pop(key, None) is None:
+        while held and sum(data.nbytes for data in [*held.values(), run.data]) > _KEPT_BYTES:
+            del held[next(iter(held))]
+        worker.call(_keep, key, run.data, [*held], timeout=_SEND_SECONDS)
+    worker.holds[key] = run.data
+    return worker.call(_call_on_kept, run.function, where, key, run.arguments, timeout=timeout)
+
+
+_kept: dict[int, Reference | Replay] = {}  # in a worker
+
+
+def _keep(key: int, data: Reference | Replay, others: list[int]) -> None:
+    for unwanted in _kept.keys() - others:
+        del _kept[unwanted]
+    _kept[key] = data
+
+
+def _call_on_kept(
+    function: Callable[..., Any], where: DeviceSpec, key: int, arguments: tuple[Any, ...]
+) -> Any:
+    return function(where, _kept[key], *arguments)

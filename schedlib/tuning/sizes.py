@@ -1,32 +1,37 @@
 """The sizes at which a function with symbolic extents is run."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-from tvm import ir, s_tir, sym, tirx
+from tvm import ir, relax, s_tir, sym, tirx
 
 from schedlib.analysis.affine import Affine
 from schedlib.analysis.edits import constant_like, substitute
 from schedlib.analysis.effects import unconditional_loads
-from schedlib.analysis.ir import find
+from schedlib.analysis.ir import find, prim_funcs, variables
 from schedlib.analysis.tunability import buffers_of, symbols_of
 from schedlib.base.errors import SchedlibError
-from schedlib.tuning.samples import Sizes, check_fits_in_memory, shape_at
+from schedlib.graph.rewriter import shape_of
+from schedlib.tuning.samples import Sizes, check_fits_in_memory, evaluate, shape_at
 from schedlib.tuning.verification import Sample
 
 # The least, less than a vector, whole tiles, and several tiles with a ragged edge.
 _SPREAD = (1, 7, 64, 131)
+# Where to time: a lone symbol; else the first extent of a model's input; and any other.
+_TIMED_ALONE, _TIMED_BATCHES, _TIMED = (1, 16, 256), (1, 1, 4), (8, 64, 256)
+_MOST_WORK = 2 * 10**10  # iterations in one timed run, at sizes that nobody asked for
 _MOST_ELEMENTS = 2**24  # in one buffer, at sizes that nobody asked for
 
 
-def check_sizes(sizes: Any, functions: Iterable[tirx.PrimFunc]) -> dict[str, list[int]]:
+def check_sizes(sizes: Any, mod: ir.IRModule) -> dict[str, list[int]]:
     if sizes is None:
         return {}
     if not isinstance(sizes, Mapping):
         raise SchedlibError(f"sizes must map names to lengths, not be a {type(sizes).__name__}.")
-    known = sorted({str(symbol.name) for func in functions for symbol in symbols_of(func)})
+    symbols = [symbol for func in prim_funcs(mod).values() for symbol in symbols_of(func)]
+    known = sorted({str(symbol.name) for symbol in [*symbols, *model_symbols(mod)]})
     checked = {}
     for name, given in sizes.items():
         if name not in known:
@@ -65,6 +70,44 @@ def sized_samples(name: str, func: tirx.PrimFunc, wanted: Mapping[str, list[int]
         if not symbols or _is_valid(func, sizes):
             samples.append(Sample(dict(enumerate(choice)), {}))
     return samples
+
+
+def model_symbols(mod: ir.IRModule) -> dict[ir.Var, bool]:
+    """The symbols in the shapes of a model's inputs, and whether each is a first extent."""
+    is_model = "main" in mod and isinstance(mod["main"], relax.Function)
+    shapes = [shape_of(param) or [] for param in mod["main"].params] if is_model else []
+    firsts = variables([shape[:1] for shape in shapes])
+    return {symbol: symbol in firsts for symbol in find(shapes, ir.Var)}
+
+
+def timed_sizes(
+    symbols: Mapping[ir.Var, bool],
+    wanted: Mapping[str, list[int]],
+    calls: Callable[[Sizes], list[tuple[tirx.PrimFunc, Sizes]]],
+) -> list[Sizes]:
+    """The symbols go through their sizes in step. `calls` says what runs at some sizes."""
+
+    def spread(is_batch: bool) -> Sequence[int]:
+        return _TIMED_ALONE if len(symbols) == 1 else _TIMED_BATCHES if is_batch else _TIMED
+
+    options = [wanted.get(str(s.name)) or spread(is_batch) for s, is_batch in symbols.items()]
+    asked = [len(wanted[str(symbol.name)]) for symbol in symbols if str(symbol.name) in wanted]
+    steps = range(max(asked or map(len, options), default=1))
+    chosen: list[Sizes] = []
+    for choice in dict.fromkeys(tuple(o[step % len(o)] for o in options) for step in steps):
+        made = calls(sizes := dict(zip(symbols, choice, strict=True)))
+        if symbols and not (all(choice) and all(_is_valid(*call) for call in made)):
+            if asked:
+                where = describe(list(symbols), Sample(dict(enumerate(choice)), {}))
+                raise SchedlibError(f"There is nothing valid to time{where}. Give other sizes.")
+        elif asked or not chosen or sum(_iterations(*call) for call in made) <= _MOST_WORK:
+            chosen.append(sizes)
+    return chosen
+
+
+def _iterations(func: tirx.PrimFunc, sizes: Sizes) -> int:
+    blocks = find(func.body, s_tir.SBlock)
+    return sum(math.prod(evaluate(v.dom.extent, sizes) for v in b.iter_vars) for b in blocks)
 
 
 def describe(symbols: list[ir.Var], sample: Sample) -> str:

@@ -20,11 +20,15 @@ from tvm.s_tir import meta_schedule as ms
 from schedlib.base.errors import SchedlibError
 from schedlib.base.options import Options
 from schedlib.intrinsics.micro_kernels import MICRO_KERNELS
+from schedlib.pipeline.outcomes import Subject
 from schedlib.target.resolve import is_cpu, missing_here, resolve_target
 from schedlib.tuning import device
 from schedlib.tuning.budget import Budget
 from schedlib.tuning.builder import Library, Toolchain
+from schedlib.tuning.evidence import MARGIN
 from schedlib.tuning.harness import Harness, build_all, builder_count, find_linker, open_harness
+from schedlib.tuning.racing import race
+from schedlib.tuning.replay import Replay, ReplayWriter
 from schedlib.tuning.runners import Run
 from schedlib.tuning.space import original_of
 from schedlib.tuning.tracker import Tracker
@@ -32,7 +36,7 @@ from schedlib.tuning.verification import Reference, compute_reference
 from schedlib.tuning.workers import CallFailed, Pool
 
 _REFERENCE_SECONDS, _RUN_SECONDS = 900, 60
-_FINAL_SECONDS = 0.3  # between a candidate that seems the fastest, and the one that was
+_RACE_SECONDS = 0.3  # at most, for a candidate that is close to the fastest
 _NOTE = "note.json"
 
 
@@ -78,18 +82,33 @@ def _artifact(library: Library | CallFailed, note: _Note) -> ms.builder.BuilderR
 
 @dataclass
 class _Subject:
-    """One function on one target. Its candidates are timed in turns with the fastest so far."""
+    """One function on one target. Its candidates are raced against the fastest so far."""
 
     harness: Harness
     reference: Reference
-    baseline: device.Baseline | None = None
+    replay: Replay
+    best: tuple[Library, float] | None = None
 
-    def run(self, function: Callable[..., Any], *arguments: Any) -> list[device.Measurement]:
-        run = Run(None, self.reference, function, arguments, _RUN_SECONDS, uploads=2)
+    def measure(self, library: Library) -> float:
+        if mistake := self._run(self.reference, device.check, library).mistake:
+            raise CallFailed(mistake)
+        heat = [("main", rival) for rival in [*(self.best or ())[:1], library]]
+        result = self._run(self.replay, race, [heat], _RACE_SECONDS, True)
+        if self.best is None:
+            self.best = library, result.seconds(0)
+            return self.best[1]
+        gain, to_beat = result.gain(0, 1), self.best[1]
+        if not gain.is_certain:  # TVM takes the least time, and luck must not decide that.
+            return to_beat / min(gain.ratio, 1 - MARGIN)
+        self.best = library, to_beat / gain.ratio
+        return self.best[1]
+
+    def _run(self, data: Reference | Replay, function: Callable[..., Any], *arguments: Any) -> Any:
+        run = Run(None, data, function, arguments, _RUN_SECONDS, uploads=2)
         ((_, result),) = self.harness.runner.run([run])
         if isinstance(result, CallFailed):
-            return [device.Measurement(None, str(result))]
-        return result if isinstance(result, list) else [result]
+            raise result
+        return result
 
 
 @derived_object
@@ -113,16 +132,10 @@ class CheckingRunner(ms.runner.PyRunner):
             )
         except CallFailed as failure:
             return ms.runner.RunnerResult(None, f"the original function does not run: {failure}")
-        library, best = Library(path.read_bytes(), path.suffix, {}), subject.baseline
-        (found,) = subject.run(device.measure, library, best)
-        seconds = found.seconds
-        if best and seconds and seconds < best.seconds:  # A noisy machine flatters some by luck.
-            *others, found = subject.run(device.compare, [best.library, library], _FINAL_SECONDS)
-            seconds = found.seconds and best.seconds * found.seconds / (others[0].seconds or 1)
-        if not seconds:
-            return ms.runner.RunnerResult(None, found.mistake)
-        if best is None or seconds < best.seconds:
-            subject.baseline = device.Baseline(library, seconds)
+        try:
+            seconds = subject.measure(Library(path.read_bytes(), path.suffix, {}))
+        except CallFailed as failure:
+            return ms.runner.RunnerResult(None, str(failure))
         return ms.runner.RunnerResult([seconds], None)
 
     def _subject(self, note: _Note) -> _Subject:
@@ -134,7 +147,9 @@ class CheckingRunner(ms.runner.PyRunner):
             harness = self._harnesses[note.target]
             worker = harness.builders.workers[0]
             reference = worker.call(compute_reference, note.original, timeout=_REFERENCE_SECONDS)
-            self._subjects[note] = _Subject(harness, reference)
+            func = ir.load_json(note.original)
+            replay = ReplayWriter().alone({"main": Subject(func, [], func)}, [{}], 0)
+            self._subjects[note] = _Subject(harness, reference, replay)
         return self._subjects[note]
 
 

@@ -3,12 +3,10 @@
 import hashlib
 import json
 import math
-import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
-from tvm import ir
 from tvm.s_tir import Schedule, ScheduleError
 
 from schedlib.base.errors import TVM_ERRORS, DoesNotFit, OverLimit, summarize
@@ -17,20 +15,16 @@ from schedlib.database.records import Record, trace_json
 from schedlib.database.workloads import Workload
 from schedlib.pipeline.outcomes import Loader, Subject
 from schedlib.rules.recipe import Recipe, ScheduleRun, new_schedule, run_scheduler, sign
-from schedlib.schedules.knobs import Knobs, Values
+from schedlib.schedules.knobs import Knobs, SearchSpace, Value, Values
 from schedlib.target.resolve import target_key
 from schedlib.tuning.builder import Library
-from schedlib.tuning.device import Baseline
-from schedlib.tuning.harness import Harness
-from schedlib.tuning.search import BATCH, GenericSearch, KnobSearch, Proposal, Search
-from schedlib.tuning.verification import Reference, compute_reference
-from schedlib.tuning.workers import CallFailed, Worker
+from schedlib.tuning.neighbours import Experience, Move, moves_from
+from schedlib.tuning.search import GenericSearch, KnobSearch, Proposal, Search
+from schedlib.tuning.verification import Reference
 
 # After this many batches with nothing new in them, a space counts as used up.
 _DRY_BATCHES = 6
-_NEIGHBOURS = 3
-_REFERENCE_SECONDS = 900
-_RUN_SECONDS = 5
+_NEIGHBOURS = 2
 
 
 @dataclass(eq=False)
@@ -39,7 +33,15 @@ class Candidate:
     sch: Schedule
     recipe: Recipe
     proposal: Proposal
+    space: SearchSpace | None = None  # around its own knobs
+    move: Move | None = None
     library: Library | None = None
+    seconds: float = 0  # of one call, on the scale of this run's other candidates
+
+    @property
+    def entrant(self) -> tuple[str, Library]:
+        assert self.library is not None
+        return self.task.key, self.library
 
 
 @dataclass(eq=False)
@@ -53,28 +55,33 @@ class Task:
     seed: int
 
     calls: dict[str, int] = field(default_factory=dict)  # of each function that is this task
+    pays: bool = False  # If it is another form: whether that is taken until a final says.
     reference: Reference | None = None
-    reference_seconds: float = 0
     problem: str = ""  # why it turned out that it cannot be tuned
     errors: list[str] = field(default_factory=list)  # that stopped its schedule, for some knobs
-    spent: float = 0
-    batches_since_gain: int = 0
+    best: Candidate | None = None  # which the search steps from
+    trials: int = 0
+    trials_since_gain: int = 0
     is_exhausted: bool = False
-    has_news: bool = False
-    libraries: dict[str, Library] = field(default_factory=dict)  # of likely finalists, by trial
 
     def __post_init__(self) -> None:
         self.work_dir, self.target = self.loader.work_dir, self.loader.target
         self.constants = self.subject.constants
+        self.key = f"{self.workload.digest} {self.constants}"
         found = self.work_dir.records_for(self.workload.func, target_key(self.target))
         self.records = [record for record in found if record.constants == self.constants]
-        self._times = {r.trial: r.seconds for r in self.records}
-        # A long search forgets, and running a schedule again only to recognize it is slow.
-        self._times_by_knobs: dict[tuple[object, ...], float | None] = {}
+        notes = self.work_dir.journal.trials
+        spoilt = {trial for trial, tried in notes.items() if tried.disturbed}  # It gets another go.
+        self._stored = {r.trial: r for r in self.records if r.trial not in spoilt}
+        # None for a trial that failed, or is on its way.
+        self._times = {trial: record.seconds for trial, record in self._stored.items()}
+        # Running a schedule again only to recognize it is slow.
+        self._trials_by_knobs: dict[frozenset[tuple[str, Value]], str] = {}
+        self._gains: dict[tuple[str, Value], float] = {}  # of each move, when it was last made
         self._search: Search | None = None
+        self._proposed: list[Proposal] = []
         self._unlearned: list[tuple[Proposal, float | None]] = []
         self.baseline = self._baseline()
-        self.best_seconds = min(filter(None, (r.seconds for r in self.eligible)), default=None)
 
     @property
     def eligible(self) -> list[Record]:
@@ -91,95 +98,111 @@ class Task:
         return [record for record in self.records if suits(record)]
 
     @property
-    def default_seconds(self) -> float | None:
-        return self._times.get(self.baseline.recipe.trial)
+    def standing(self) -> list[Record]:
+        """Its valid records of this tuner's, with the one that loads first."""
+        return [record for record in self.work_dir.journal.rank(self.eligible) if record.trial]
 
-    @property
-    def timed_baseline(self) -> Baseline | None:
-        library = self.libraries.get(self.baseline.recipe.trial)
-        return Baseline(library, self.default_seconds) if library and self.default_seconds else None
+    def record_of(self, candidate: Candidate) -> Record | None:
+        return self._stored.get(candidate.recipe.trial)
 
-    @property
-    def weight(self) -> float:
-        """The time that one run of the model spends here."""
-        return sum(self.calls.values()) * (self.best_seconds or 0)
+    def revived(self, record: Record) -> Candidate | None:
+        """A candidate of an earlier run."""
+        if record.trial == self.baseline.recipe.trial:
+            return self.baseline
+        if record.recipe is None or (sch := self.work_dir.replay(record)) is None:
+            return None
+        defaults = self.baseline.recipe.knobs
+        changed = {n: value for n, value in record.recipe.knobs.items() if defaults.get(n) != value}
+        again = None if self.generic else self._realize(Proposal(record.recipe.knobs))
+        space = again.space if again else None
+        return Candidate(self, sch, record.recipe, Proposal(changed), space)
 
-    @property
-    def timeout(self) -> float:
-        """For one trial. It follows the best time, or until there is one, the original's."""
-        return _RUN_SECONDS + (100 * (self.best_seconds or 0) or 20 * self.reference_seconds)
-
-    def is_measured(self, candidate: Candidate) -> bool:
-        return candidate.recipe.trial in self._times
-
-    def next_candidates(self, count: int) -> Iterator[Candidate]:
-        """Up to `count` schedules that no run has measured, each as soon as it is made."""
+    def candidates(self, experience: Experience) -> Iterator[Candidate]:
+        """Schedules that no run has measured, likeliest first. It ends if the space does."""
         try:
-            yield from self._fresh_candidates(count)
+            yield from self._steps(experience) if not self.generic else ()
+            yield from self._evolved()
         except RuntimeError as error:
             if not self.generic:
                 raise
             self.problem = f"the generic space fails on it: {summarize(error)}"
+        self.is_exhausted = True
 
-    def add(self, candidate: Candidate, record: Record) -> None:
+    def add(self, candidate: Candidate, record: Record, gain: float) -> None:
         self.records.append(record)
-        self._times[record.trial] = record.seconds
-        self.has_news = True
+        self._stored[record.trial], self._times[record.trial] = record, record.seconds
+        self.trials, self.trials_since_gain = self.trials + 1, self.trials_since_gain + 1
+        if candidate.move:
+            self._gains[candidate.move.knob, candidate.move.value] = gain
         if self._search:
-            self._learn(candidate.proposal, record.seconds)
-        if record.seconds and record.seconds < (self.best_seconds or math.inf):
-            if record.seconds < 0.98 * (self.best_seconds or math.inf):
-                self.batches_since_gain = 0
-            self.best_seconds = record.seconds
+            whole = replace(candidate.proposal, values=candidate.recipe.knobs)
+            self._unlearned.append((whole, record.seconds))
 
-    def _fresh_candidates(self, count: int) -> Iterator[Candidate]:
-        proposals = [] if self._search else self._start_search()
-        assert self._search is not None
-        fresh: set[str] = set()
-        for _ in range(_DRY_BATCHES):
-            self._search.learn(self._unlearned)
-            self._unlearned = []
-            for proposal in proposals + self._search.propose():
-                if len(fresh) == count:
-                    break
-                knobs = tuple(proposal.values.items())
-                if knobs in self._times_by_knobs:
-                    self._unlearned.append((proposal, self._times_by_knobs[knobs]))
-                elif (candidate := self._realize(proposal)) is None or self.is_measured(candidate):
-                    seconds = self._times[candidate.recipe.trial] if candidate else None
-                    self._learn(proposal, seconds)
-                elif candidate.recipe.trial not in fresh:
-                    fresh.add(candidate.recipe.trial)
+    def _steps(self, experience: Experience) -> Iterator[Candidate]:
+        """What won for similar shapes, and then single moves from the best so far."""
+        yield from filter(None, map(self._fresh, map(Proposal, self._neighbours_knobs())))
+        start = self.best or self.baseline
+        if start.space is None:
+            return
+
+        def promise(move: Move) -> float:
+            return self._gains.get((move.knob, move.value), 0) or experience.promise(move)
+
+        # Past a start that is outside the limits, such as a pinned one, they say nothing.
+        is_limited = start.space.is_within_limits
+        for move in sorted(moves_from(start.space), key=promise, reverse=True):
+            if promise(move) > 0:
+                proposals = map(Proposal, move.after(start.proposal.values, start.space))
+                made = (self._fresh(proposal, is_limited) for proposal in proposals)
+                if candidate := next(filter(None, made), None):
+                    self._gains[move.knob, move.value] = -1  # until it is measured
+                    yield replace(candidate, move=move)
+
+    def _evolved(self) -> Iterator[Candidate]:
+        search, dry = self._search or self._start_search(), 0
+        while dry < _DRY_BATCHES:
+            if not self._proposed:
+                search.learn(self._unlearned)
+                self._unlearned, self._proposed, dry = [], search.propose(), dry + 1
+            while self._proposed:
+                if candidate := self._fresh(proposal := self._proposed.pop(0)):
+                    dry = 0
                     yield candidate
-            proposals = []
-            if len(fresh) >= min(count, BATCH // 2):
-                break
-        self.is_exhausted = not fresh
+                elif not proposal.sch:
+                    trial = self._trials_by_knobs[frozenset(proposal.values.items())]
+                    self._unlearned.append((proposal, self._times.get(trial)))
 
-    def _learn(self, proposal: Proposal, seconds: float | None) -> None:
-        self._unlearned.append((proposal, seconds))
-        if proposal.values:
-            self._times_by_knobs[tuple(proposal.values.items())] = seconds
+    def _fresh(self, proposal: Proposal, is_limited: bool = False) -> Candidate | None:
+        knobs = frozenset(proposal.values.items())
+        if knobs in self._trials_by_knobs and proposal.sch is None:
+            return None
+        candidate = self._realize(proposal)
+        self._trials_by_knobs[knobs] = trial = candidate.recipe.trial if candidate else ""
+        if candidate is None or trial in self._times or trial == self.baseline.recipe.trial:
+            return None
+        if is_limited and candidate.space and not candidate.space.is_within_limits:
+            return None
+        self._times[trial] = None
+        return candidate
 
     def _baseline(self) -> Candidate:
         if self.default is None:
-            sch, recipe = new_schedule(self.workload.func), Recipe(GENERIC)
+            sch, recipe, space = new_schedule(self.workload.func), Recipe(GENERIC), None
         else:
-            sch, recipe = self.default.sch, self.default.recipe
+            sch, recipe, space = self.default.sch, self.default.recipe, self.default.space
         recipe = msgspec.structs.replace(recipe, default=True)
-        return self._candidate(sch, recipe, Proposal(recipe.knobs))
+        return self._candidate(sch, recipe, Proposal({}), space)
 
-    def _start_search(self) -> list[Proposal]:
-        """Teach a new search what earlier runs found, and return the knobs to try first."""
+    def _start_search(self) -> Search:
+        """It is taught all that has been measured."""
         seed = (self.seed + len(self.records)) % (2**31 - 2) + 1
         if self.generic or self.default is None:
             self._search = GenericSearch(self.workload.func, self.target, seed)
-            return []
-        self._search = KnobSearch(self.default.space, self.target, seed)
-        for record in self.eligible:
-            if record.recipe:
-                self._learn(Proposal(record.recipe.knobs), record.seconds)
-        return [Proposal(values) for values in self._neighbours_knobs()]
+        else:
+            self._search = KnobSearch(self.default.space, self.target, seed)
+            recipes = [(r.recipe, r.seconds) for r in self.eligible if r.recipe]
+            self._unlearned = [(Proposal(recipe.knobs), seconds) for recipe, seconds in recipes]
+        return self._search
 
     def _neighbours_knobs(self) -> list[Values]:
         """The best knobs of the tuned functions whose shapes are nearest to ours."""
@@ -189,12 +212,12 @@ class Task:
             if group[0].target == target and group[0] not in self.records and distance < math.inf:
                 recipes = [r.recipe for r in self.work_dir.journal.rank(group) if r.recipe]
                 same = [r for r in recipes if r.schedule == self.baseline.recipe.schedule]
-                found += [(distance, recipe.knobs) for recipe in same[:1]]
+                found += [(distance, recipe.knobs) for recipe in same[:1] if not recipe.default]
         return [knobs for _, knobs in sorted(found, key=lambda pair: pair[0])[:_NEIGHBOURS]]
 
     def _realize(self, proposal: Proposal) -> Candidate | None:
         if proposal.sch is not None:
-            return self._candidate(proposal.sch, Recipe(GENERIC), proposal)
+            return self._candidate(proposal.sch, Recipe(GENERIC), proposal, None)
         assert self.default is not None
         knobs = Knobs(self.target, self.pinned, proposal.values)
         try:
@@ -206,35 +229,20 @@ class Task:
                 raise
             self.errors.append(summarize(error))
             return None
-        return self._candidate(attempt.sch, attempt.recipe, proposal)
+        return self._candidate(attempt.sch, attempt.recipe, proposal, attempt.space)
 
-    def _candidate(self, sch: Schedule, recipe: Recipe, proposal: Proposal) -> Candidate:
+    def _candidate(
+        self, sch: Schedule, recipe: Recipe, proposal: Proposal, space: SearchSpace | None
+    ) -> Candidate:
         """A trial is named by its steps, since different knobs often come to the same ones."""
         facts = [self.workload.digest, target_key(self.target), self.constants, recipe.schedule]
         text = json.dumps([*facts, trace_json(sch.trace)])
         trial = hashlib.sha256(text.encode()).hexdigest()[:16]
         form = self.subject.form.name if self.subject.form else ""
-        recipe = msgspec.structs.replace(
-            recipe, constants=self.constants, form=form, workload=self.workload.digest, trial=trial
-        )
-        sign(sch, recipe)
-        return Candidate(self, sch, recipe, proposal)
-
-
-def prepare_references(tasks: set[Task], harness: Harness) -> None:
-    def prepare(worker: Worker, task: Task) -> None:
-        worker.wait_until_ready()
-        start = time.monotonic()
-        original = ir.save_json(task.subject.original)
-        try:
-            reference = worker.call(compute_reference, original, timeout=_REFERENCE_SECONDS)
-            task.reference = reference.converted(task.subject.converters)
-        except CallFailed as failure:
-            task.problem = f"the original function does not run: {failure}"
-        task.reference_seconds = time.monotonic() - start
-
-    waiting = [task for task in tasks if task.reference is None and not task.problem]
-    list(harness.builders.map(prepare, waiting))
+        recipe = msgspec.structs.replace(recipe, constants=self.constants, provisional=True)
+        names = {"form": form, "workload": self.workload.digest, "trial": trial}
+        sign(sch, recipe := msgspec.structs.replace(recipe, **names))
+        return Candidate(self, sch, recipe, proposal, space)
 
 
 def _distance(left: Workload, right: Workload) -> float:

@@ -1,147 +1,244 @@
-"""The tuning loop: defaults first, then search where the time is, then the finals."""
+"""The tuning loop: rounds of candidates where the time is, and then the finals."""
 
-from collections.abc import Iterable
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
-from itertools import tee
+from functools import cached_property
 
-from schedlib.database.journal import Failure, Tried
-from schedlib.database.records import encode_body
+from schedlib.base.errors import warn
 from schedlib.database.work_dir import WorkDir
-from schedlib.schedules.program import function_of
-from schedlib.tuning import device
+from schedlib.target.resolve import is_cpu
 from schedlib.tuning.budget import Budget, OutOfTime
-from schedlib.tuning.finals import build_from_earlier_runs, finalists, hold_final, shortest_final
+from schedlib.tuning.contest import Contest, Course
+from schedlib.tuning.finals import hold_finals, shortest_finals
 from schedlib.tuning.harness import Harness
+from schedlib.tuning.neighbours import Experience
+from schedlib.tuning.peak import measure_peak
 from schedlib.tuning.progress import Progress
-from schedlib.tuning.runners import Run
+from schedlib.tuning.racing import Race
 from schedlib.tuning.search import BATCH
-from schedlib.tuning.task import Candidate, Task, prepare_references
-from schedlib.tuning.workers import CallFailed, CallTimedOut
+from schedlib.tuning.task import Candidate, Task
+from schedlib.tuning.trials import Entry, Heats, Trials, failure_kind
+from schedlib.tuning.workers import CallFailed
 
-# The generic space is slow to search, so it is kept for functions that matter this much.
-_GENERIC_SHARE = 0.02
-_FINALS_SHARE = 0.08
 # With no budget given: this long for each distinct function, within these limits.
 _DEFAULT_SECONDS_EACH, _FEWEST_SECONDS, _MOST_SECONDS = 15, 45, 300
+# Shares of the time: for defaults while there is anything to search, for a round's race against
+# its builds, and for the finals.
+_DEFAULTS_SHARE, _RACE_SHARE, _FINALS_SHARE = 0.4, 0.35, 0.08
+# Shares of a model's time below which a function is not searched; the generic space is slow.
+_NEGLIGIBLE, _NEGLIGIBLE_FOR_GENERIC = 0.002, 0.02
+_AT_THE_LIMIT = 0.97  # of the device's peak
+_WORTH_A_PEAK = 10**7  # multiply-adds
+_PATIENCE = 48  # trials with no gain
+_CLOSE_FORM = 1.1  # A form that is further behind is not searched.
+_HOPELESS, _LATENCY_SECONDS = 10, 0.05  # A first run so much slower than the leader is not raced.
+_ENTRANTS_IN_A_MODEL = 4  # for one function in a round, since each adds a pass to every turn
 
 
 class Tuner:
     def __init__(
         self,
-        tasks: list[Task],
+        courses: list[Course],
         harness: Harness,
         work_dir: WorkDir,
         budget: Budget,
         progress: Progress,
     ):
-        self._tasks, self._harness, self._work_dir = tasks, harness, work_dir
-        self._budget, self._progress = budget, progress
+        self._courses, self._budget, self._progress = courses, budget, progress
+        self._contests = [contest for course in courses for contest in course.contests]
+        self._trials, self._experience = Trials(harness, work_dir, budget), Experience()
         self._batch = max(BATCH, len(harness.builders.workers), 2 * harness.runner.width)
-        self._trial_seconds = 0.3  # the latest cost of a trial, all told
-        self._stored_at = 0.0
-        self._failures = 0
+        self._trial_seconds, self._admission_seconds = 0.3, 0.5  # the latest costs, all told
+        self._on_defaults = self._on_search = 0.0
 
     def run(self) -> None:
-        wanted, for_caller = _DEFAULT_SECONDS_EACH * len(self._tasks), self._budget.reserved
+        wanted = _DEFAULT_SECONDS_EACH * len(self._contests)
         self._budget.default_to(min(max(wanted, _FEWEST_SECONDS), _MOST_SECONDS))
         with suppress(OutOfTime):
-            self._measure_defaults()
-            while not self._budget.is_spent and (task := self._most_promising()):
-                self._budget.reserved = for_caller + self._finals_cost(task)
-                self._search(task)
-        self._budget.reserved = for_caller
+            while not self._budget.is_spent and self._next_round():
+                self._show()
+        verdicts: list[str] = []
         with suppress(OutOfTime):
-            for task in sorted(self._tasks, key=lambda task: -task.weight):
-                hold_final(task, self._harness, self._final_seconds(task))
+            seconds = min(self._finals_seconds, self._budget.seconds_left)
+            verdicts.extend(hold_finals(self._courses, self._trials, seconds))
+        if self._trials.disturbed_races > self._trials.races / 2:
+            warn(
+                "The device was busy with other work, so its times cannot be trusted, and no "
+                "schedule won on them. Tune again when it is idle."
+            )
+        self._progress.conclude(verdicts)
 
-    def _measure_defaults(self) -> None:
-        waiting = [task for task in self._tasks if not task.is_measured(task.baseline)]
-        while waiting and not self._budget.is_spent:
-            count = int(min(self._batch, self._budget.trials_left))
-            batch, waiting = waiting[:count], waiting[count:]
-            prepare_references(set(batch), self._harness)
-            self._measure(task.baseline for task in batch if task.reference)
+    @property
+    def _finals_seconds(self) -> float:
+        share = _FINALS_SHARE * min(self._budget.seconds, 2 * self._budget.elapsed)
+        return max(share, shortest_finals(self._courses))
 
-    def _most_promising(self) -> Task | None:
-        """Time goes to each function in proportion to its share of the model's, while it gains."""
-        total = sum(task.weight for task in self._tasks)
+    def _next_round(self) -> bool:
+        """Defaults come first, heaviest first, unless they would leave no time for a search."""
+        waiting = [contest for contest in self._contests if not contest.is_admitted]
+        start, left = self._budget.elapsed, self._budget.seconds_left - self._finals_seconds
+        for_defaults = _DEFAULTS_SHARE * (left + self._on_defaults + self._on_search)
+        affordable = (for_defaults - self._on_defaults) / self._admission_seconds
+        has_begun = any(contest.leader for contest in self._contests)
+        if not (waiting and affordable >= 1) and (tasks := self._open_tasks()):
+            count = min(left / self._trial_seconds, self._budget.trials_left)
+            if count >= 1:
+                self._search(tasks, int(min(count, max(self._batch, len(tasks)))))
+                self._on_search += self._budget.elapsed - start
+                return True
+        if affordable < 1:
+            affordable = max(left / self._admission_seconds, not has_begun)
+        if not (batch := waiting[: int(min(affordable, 4 * self._batch))]):
+            return False
+        self._admit(batch)
+        self._admission_seconds = (self._budget.elapsed - start) / len(batch)
+        self._on_defaults += self._budget.elapsed - start
+        return True
 
-        def promise(task: Task) -> float:
-            weight = task.weight or total / len(self._tasks) or 1
-            return weight / (task.spent + 1) / (1 + task.batches_since_gain / 4)
+    def _admit(self, contests: list[Contest]) -> None:
+        """Measure their defaults, beside what earlier runs have left."""
+        entries, new = [], 0
+        for contest in contests:
+            if new < self._budget.trials_left:
+                contest.is_admitted = True
+                for candidate in contest.first_entrants():
+                    is_new = candidate.task.record_of(candidate) is None
+                    if not is_new or (new := new + 1) <= self._budget.trials_left:
+                        entries.append((contest, candidate))
+        self._trials.prepare_references(dict.fromkeys(contest for contest, _ in entries))
+        self._round((contest, c) for contest, c in entries if c.task.reference)
 
-        def is_open(task: Task) -> bool:
-            negligible = task.default is None and 0 < task.weight < _GENERIC_SHARE * total
-            hopeless = task.best_seconds is None and task.batches_since_gain >= 4
-            return not (task.problem or task.is_exhausted or negligible or hopeless)
+    def _open_tasks(self) -> dict[Task, tuple[Contest, float]]:
+        """With the seconds that each might yet save in one run of the module."""
+        total, found = sum(contest.seconds for contest in self._contests), {}
+        for contest in self._contests:
+            for task in contest.tasks:
+                if not task.reference or task.problem or task.is_exhausted:
+                    continue
+                least = _NEGLIGIBLE if task.default else _NEGLIGIBLE_FOR_GENERIC
+                is_large = not self._course_of(contest).passes or contest.seconds >= least * total
+                if task.trials_since_gain >= _PATIENCE:
+                    continue
+                if contest.leader is None:  # Other knobs may work where the default did not.
+                    found[task] = contest, total or 1
+                elif is_large and (room := self._room(contest, task)) > 0:
+                    found[task] = contest, contest.seconds * room
+        return found
 
-        return max(filter(is_open, self._tasks), key=promise, default=None)
+    def _room(self, contest: Contest, task: Task) -> float:
+        """The share of a function's time that a search of one form might save."""
+        if not (task.best and contest.leader):
+            return 0
+        if task.best.seconds > _CLOSE_FORM * contest.leader.seconds:
+            return 0
+        work = contest.multiply_adds[task]
+        use = work / task.best.seconds / self._peak if work >= _WORTH_A_PEAK else 0
+        return min(_AT_THE_LIMIT - use, 0.3) / (1 if task is contest.leader.task else 2)
 
-    def _search(self, task: Task) -> None:
-        start, done_before = self._budget.elapsed, self._budget.trials_done
-        affordable = self._budget.seconds_left / self._trial_seconds
-        count = int(min(self._batch, self._budget.trials_left, affordable))
-        if count < 1:
-            raise OutOfTime
-        task.batches_since_gain += 1
-        prepare_references({task}, self._harness)
-        if task.problem:
-            return
-        build_from_earlier_runs(task, finalists(task)[:1], self._harness)
-        self._measure(task.next_candidates(count))
-        spent, done = self._budget.elapsed - start, self._budget.trials_done - done_before
-        task.spent += spent
-        self._trial_seconds = min(spent / max(done, 1), 2 * self._trial_seconds)
+    @cached_property
+    def _peak(self) -> float:
+        target = self._contests[0].tasks[0].target
+        try:
+            return measure_peak(self._trials.harness, target) if is_cpu(target) else math.inf
+        except CallFailed as failure:
+            warn(f"The device's peak could not be measured, so no function is skipped: {failure}")
+            return math.inf
 
-    def _measure(self, candidates: Iterable[Candidate]) -> None:
-        candidates, to_build = tee(candidates)
-        built = self._harness.build((function_of(c.sch), c.task.constants) for c in to_build)
-        runs = []
-        for candidate, library in zip(candidates, built, strict=True):
-            task = candidate.task
-            if isinstance(library, CallFailed):
-                self._store(candidate, None, "build", str(library))
-            elif task.reference:
-                candidate.library = library
-                arguments = (library, task.timed_baseline)
-                runs.append(Run(candidate, task.reference, device.measure, arguments, task.timeout))
-        for candidate, result in self._harness.runner.run(runs):
-            if isinstance(result, CallFailed):
-                kind: Failure = "timeout" if isinstance(result, CallTimedOut) else "crash"
-                self._store(candidate, None, kind, str(result))
-            elif result.mistake:
-                self._store(candidate, None, "wrong", result.mistake)
+    def _search(self, tasks: dict[Task, tuple[Contest, float]], count: int) -> None:
+        start, done = self._budget.elapsed, self._budget.trials_done
+        self._round(self._proposals(tasks, count))
+        if done := self._budget.trials_done - done:
+            self._trial_seconds = (self._budget.elapsed - start) / done
+
+    def _proposals(self, tasks: dict[Task, tuple[Contest, float]], count: int) -> Iterator[Entry]:
+        """Trials go to each function in proportion to what it might save, while it gains."""
+        sources = {task: task.candidates(self._experience) for task in tasks}
+        most = max(_ENTRANTS_IN_A_MODEL, -(-count // len(tasks)))
+
+        def place(index: int, task: Task, made: int) -> tuple[float, int, Task, int]:
+            tried = 2 + task.trials + task.trials_since_gain + 2 * made
+            return tried / tasks[task][1], index, task, made
+
+        queue = sorted(place(index, task, 0) for index, task in enumerate(tasks))
+        while queue and count:
+            _, index, task, made = heapq.heappop(queue)
+            if candidate := next(sources[task], None):
+                yield tasks[task][0], candidate
+                count -= 1
+                if made + 1 < most:
+                    heapq.heappush(queue, place(index, task, made + 1))
+
+    def _round(self, entries: Iterator[Entry]) -> None:
+        start, entrants = self._budget.elapsed, defaultdict(list)
+        for contest, candidate in self._trials.check(self._trials.build(entries)):
+            if contest.leader is None:
+                contest.leader = contest.champion = candidate
+            elif candidate.seconds > _HOPELESS * contest.leader.seconds + _LATENCY_SECONDS:
+                self._keep(candidate, -1, False)
+                continue
+            entrants[contest].append(candidate)
+        if entrants:
+            self._race(entrants, _RACE_SHARE * (self._budget.elapsed - start))
+
+    def _race(self, entrants: Heats, seconds: float) -> None:
+        courses = dict.fromkeys(map(self._course_of, entrants))
+        heats = {
+            course: {c: c.heat(*entrants.get(c, [])) for c in course.running} for course in courses
+        }
+        results = self._trials.race(heats, seconds / max(len(courses), 1), drops=True)
+        for course, result in results.items():
+            own = {contest: entrants[contest] for contest in course.running if contest in entrants}
+            if isinstance(result, Race):
+                for index, (contest, heat) in enumerate(heats[course].items()):
+                    self._learn(contest, heat, result, index)
+            elif course.passes:
+                warn(f"Each function is timed alone, as the model fails on made-up data: {result}")
+                self._courses.remove(course)
+                self._courses += [Course([c], None, course.rotated_bytes) for c in course.contests]
+                self._race(own, seconds)
             else:
-                self._store(candidate, result.seconds)
+                for contest, candidates in own.items():
+                    for candidate in candidates:
+                        self._trials.fail(candidate, failure_kind(result), str(result))
+                    if contest.leader in candidates:
+                        contest.leader = contest.champion = None
 
-    def _store(
-        self,
-        candidate: Candidate,
-        seconds: float | None,
-        failure: Failure | None = None,
-        cause: str = "",
-    ) -> None:
-        task, trial = candidate.task, candidate.recipe.trial
-        times = [seconds] if seconds else []
-        body = encode_body(candidate.sch.trace, times, task.target, task.workload)
-        task.add(candidate, self._work_dir.add_record(task.workload, body))
-        last, self._stored_at = self._stored_at, self._budget.elapsed
-        self._work_dir.note(Tried(trial, round(self._stored_at - last, 3), failure, cause))
-        self._budget.trials_done += 1
-        if failure:
-            self._failures += 1
-        elif candidate.library:
-            task.libraries[trial] = candidate.library
-            wanted = {record.trial for record in finalists(task)}
-            task.libraries = {t: library for t, library in task.libraries.items() if t in wanted}
-        timed = [task for task in self._tasks if task.best_seconds and task.default_seconds]
-        default = sum(sum(t.calls.values()) * (t.default_seconds or 0) for t in timed)
-        self._progress.show(sum(t.weight for t in timed), default, self._failures)
+    def _learn(self, contest: Contest, heat: list[Candidate], race: Race, index: int) -> None:
+        """A candidate's time is its ratio to the leader, times the leader's: a machine drifts."""
+        leader, contest.seconds = heat[0], race.seconds(index)
+        if record := leader.task.record_of(leader):
+            leader.seconds = leader.seconds if leader.task.best else record.seconds or 0
+        else:
+            leader.seconds = contest.seconds / contest.calls
+        leader.task.best = leader
+        self._keep(leader, 0, race.is_disturbed)
+        for entrant, candidate in enumerate(heat[1:], start=1):
+            gain, task = race.gain(index, entrant), candidate.task
+            candidate.seconds = leader.seconds / gain.ratio
+            own_gain = math.log(task.best.seconds / candidate.seconds) if task.best else 0
+            self._keep(candidate, gain.mean if task is leader.task else own_gain, race.is_disturbed)
+            wins = gain.is_likely and not (
+                race.is_disturbed or race.loses_at_a_size(index, entrant)
+            )
+            if task.best is None or (own_gain > 0 and (wins or task is not leader.task)):
+                task.best, task.trials_since_gain = candidate, 0
+            if wins and contest.leader and candidate.seconds < contest.leader.seconds:
+                contest.leader = task.best = candidate
 
-    def _final_seconds(self, task: Task) -> float:
-        share = task.weight / (sum(task.weight for task in self._tasks) or 1)
-        return min(_FINALS_SHARE * min(self._budget.seconds, 2 * self._budget.elapsed) * share, 3)
+    def _keep(self, candidate: Candidate, gain: float, is_disturbed: bool) -> None:
+        if candidate.task.record_of(candidate) is None:
+            self._trials.store(candidate, gain, is_disturbed)
+        if candidate.move and gain:
+            self._experience.add(candidate.move, gain)
 
-    def _finals_cost(self, next_task: Task) -> float:
-        searched = [task for task in self._tasks if task.spent or task is next_task]
-        return sum(max(self._final_seconds(task) + 0.2, shortest_final(task)) for task in searched)
+    def _course_of(self, contest: Contest) -> Course:
+        return next(course for course in self._courses if contest in course.contests)
+
+    def _show(self) -> None:
+        pairs = [(c.leader, c.champion, c.calls) for c in self._contests if c.leader and c.champion]
+        best = sum(leader.seconds * calls for leader, _, calls in pairs)
+        before = sum(champion.seconds * calls for _, champion, calls in pairs)
+        self._progress.show(best, before, self._trials.failures)

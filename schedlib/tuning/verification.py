@@ -86,29 +86,43 @@ class Case:
 
 @dataclass(frozen=True)
 class Reference:
-    """Cases of one shape. The last has ordinary data, on which a candidate is then timed."""
-
     cases: list[Case]
+
+    @property
+    def nbytes(self) -> int:
+        arrays = [a for case in self.cases for a in case.arguments]
+        arrays += [answer.values for case in self.cases for answer in case.answers.values()]
+        return sum(np.asarray(array).nbytes for array in arrays)
 
     def converted(self, converters: Mapping[int, Callable[[Any], Any]]) -> "Reference":
         """For a function in another form, which takes some arguments converted."""
-        for case in self.cases:
-            for position, convert in converters.items():
-                case.arguments[position] = convert(case.arguments[position])
-        return self
+
+        def convert(case: Case) -> Case:
+            values = [
+                converters[p](a) if p in converters else a for p, a in enumerate(case.arguments)
+            ]
+            return Case(values, case.answers)
+
+        return Reference([*map(convert, self.cases)])
 
 
-def compute_reference(original: str, sample: Sample | None = None) -> Reference:
+def compute_reference(original: str, *samples: Sample) -> Reference:
     """Run a serialized function on this machine. Called in a worker."""
     func = ir.load_json(original).with_attr("global_symbol", "main")
-    sample = sample or Sample({}, {})
-    symbols = symbols_of(func)
-    sampler = Sampler(func, {symbols[position]: n for position, n in sample.sizes.items()})
-    written = written_parameters(func)
+    symbols, written = symbols_of(func), written_parameters(func)
     run = run_exactly = _runner(func, written)
-    if sampler.short_floats:
-        run_exactly = _runner(with_float32_for(func, sampler.short_floats), written)
+    if short_floats := Sampler(func, {}).short_floats:
+        run_exactly = _runner(with_float32_for(func, short_floats), written)
+    cases = []
+    for sample in samples or [Sample({}, {})]:
+        sampler = Sampler(func, {symbols[position]: n for position, n in sample.sizes.items()})
+        cases += _cases(sampler, sample, written, run, run_exactly)
+    return Reference(cases)
 
+
+def _cases(
+    sampler: Sampler, sample: Sample, written: list[int], run: Run, run_exactly: Run
+) -> list[Case]:
     cases = []
     for kind in [Kind.RANDOM] if sample.given else sampler.kinds():
         # Signed values show more faults, but a function such as `sqrt` needs positive ones.
@@ -129,7 +143,7 @@ def compute_reference(original: str, sample: Sample | None = None) -> Reference:
         found = map(partial(_answer, sampler, kind), outputs, exact, noise, rounding)
         answers = dict(zip(written, found, strict=True))
         cases.append(Case(arguments, {p: a for p, a in answers.items() if a is not None}))
-    return Reference(cases)
+    return cases
 
 
 def _answer(

@@ -32,6 +32,7 @@ def main(channel: int, scratch: str, grace: float) -> None:
     parent = Connection(channel)
     try:
         sys.path[:] = parent.recv()
+        sys.modules["torch"] = None  # type: ignore[assignment]  # TVM would spend seconds on it.
         from schedlib.base.errors import summarize
 
         parent.send((True, None))

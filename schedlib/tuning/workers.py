@@ -46,7 +46,7 @@ class Worker:
         self._budget, self._grace = budget, grace
         self._process: subprocess.Popen[bytes] | None = None
         self._closed = self._ready = False
-        self.holds: object = None  # What the caller has left in this process, while it lives.
+        self.holds: dict[int, Any] = {}  # What the caller has left in this process, while it lives.
         self._start()
 
     def call(self, function: Callable[..., Result], *arguments: Any, timeout: float) -> Result:
@@ -73,7 +73,7 @@ class Worker:
         self.stop(self._grace)
 
     def stop(self, grace: float = 0) -> None:
-        process, self._process, self.holds = self._process, None, None
+        process, self._process, self.holds = self._process, None, {}
         if process is not None:
             with suppress(subprocess.TimeoutExpired):
                 process.communicate(timeout=grace)

@@ -10,6 +10,8 @@ from tvm.relax.frontend.onnx import from_onnx
 import schedlib
 from schedlib.api import planned
 from schedlib.cli import main
+from schedlib.database.journal import Final
+from schedlib.database.work_dir import WorkDir
 
 RNG = np.random.default_rng(0)
 
@@ -101,7 +103,12 @@ def test_the_faster_measured_form_is_compiled(always, tmp_path, capsys):
     assert_close(run_model(tuned, x), reference(model, x)[0])
     main(["show", str(tmp_path), "--json"])
     times = {row["function"]: row["seconds"] for row in json.loads(capsys.readouterr().out)}
-    (direct,) = (name for name in times if f"{name} (Winograd)" in times)
-    result, rows = converted(mod, work_dir=tmp_path)
-    assert bool(rows) == (times[f"{direct} (Winograd)"] < times[direct])
-    assert_close(run_model(result, x), reference(model, x)[0])
+    assert sum(f"{name} (Winograd)" in times for name in times) == 1
+    for taken in (False, True):
+        with WorkDir(tmp_path, create=True) as work_dir:
+            (trial,) = (record.trial for record in work_dir.records() if record.recipe.form)
+            # The verdict counts, and not a time that chance may have put a little ahead.
+            work_dir.note(Final(trial, {trial: 1 if taken else 1e-9}, taken))
+        result, rows = converted(mod, work_dir=tmp_path)
+        assert bool(rows) == taken
+        assert_close(run_model(result, x), reference(model, x)[0])

@@ -9,9 +9,20 @@ import sys
 import threading
 import time
 
+import numpy as np
 import pytest
 from faults import doubler, faulty
-from support import HOST, check_matmul, forget_log_handlers, free_port, matmul
+from onnx_models import Net, reference
+from support import (
+    HOST,
+    assert_close,
+    check_matmul,
+    forget_log_handlers,
+    free_port,
+    matmul,
+    run_model,
+)
+from tvm.relax.frontend.onnx import from_onnx
 from tvm.s_tir import meta_schedule as ms
 
 import schedlib
@@ -101,7 +112,7 @@ def test_work_is_shared_and_survives_a_server_but_not_all_of_them(fleet, tmp_pat
 
 @pytest.mark.long
 def test_faults_on_the_device_cost_one_trial_each(fleet, tmp_path, monkeypatch):
-    monkeypatch.setattr("schedlib.tuning.task._RUN_SECONDS", 1)
+    monkeypatch.setattr("schedlib.tuning.trials._RUN_SECONDS", 1)
     monkeypatch.setattr("schedlib.tuning.runners._SESSION_SECONDS", 2)
     fleet.ensure(1)
     schedule = faulty("right", "wrong", "crash", "hang")
@@ -110,6 +121,17 @@ def test_faults_on_the_device_cost_one_trial_each(fleet, tmp_path, monkeypatch):
     with WorkDir(tmp_path) as work_dir:
         failures = {trial.failure for trial in work_dir.journal.trials.values()}
     assert failures == {None, "wrong", "crash", "timeout"}
+
+
+@pytest.mark.long
+def test_a_model_is_timed_in_place_on_a_server(fleet, tmp_path):
+    fleet.ensure(1)
+    n = Net(6, 20)
+    model = n.model(n("MatMul", n("Relu", n("MatMul", "x", n.weight(20, 33))), n.weight(33, 17)))
+    tuned = fleet.tune(from_onnx(model), tmp_path, max_trials=3, cross_compiler="cc")
+    assert all(row.origin == "tuned" and 0 < row.seconds < 1 for row in schedlib.explain(tuned))
+    x = np.random.default_rng(0).standard_normal(n.shape, np.float32)
+    assert_close(run_model(tuned, x), reference(model, x)[0])
 
 
 @pytest.mark.long

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 import time
@@ -15,6 +16,7 @@ from tvm.script import tirx as T
 
 import schedlib
 from schedlib import SchedlibError, SchedlibWarning
+from schedlib.database.journal import Final
 from schedlib.database.work_dir import RECORDS, WorkDir
 
 
@@ -30,12 +32,12 @@ def records(path):
 def test_tune_resume_and_reload_in_a_new_process_under_other_names(tmp_path, capfd):
     mod = module(first=matmul(33, 70, 50), twin=matmul(33, 70, 50, names="XYZ", index="int64"))
     tuned = tune(mod, tmp_path, max_trials=6, progress=True)
-    assert "6 trials, best" in capfd.readouterr().err
+    assert re.search("6 trials, best.*\n(Faster than before|Nothing was)", capfd.readouterr().err)
     found, journal = records(tmp_path)
     assert len(found) == 6 and found[0].recipe.default and all(r.seconds for r in found)
     report = schedlib.explain(tuned)
     assert {row.origin for row in report} == {"tuned"}
-    assert report["first"].seconds <= journal.finals[-1].seconds[found[0].trial]
+    assert report["first"].seconds <= journal.seconds(found[0])
     check_matmul(tuned, "first")
     check_matmul(tuned, "twin")
 
@@ -60,12 +62,15 @@ print(json.dumps(schedlib.explain(mod)[0].knobs))
 
 @pytest.mark.long
 def test_pinned_knobs_hold_and_a_new_shape_starts_from_its_neighbour(tmp_path):
-    first = tune(matmul(40, 64, 32), tmp_path, max_trials=3, tile_m=3, tile_k=4)
+    tune(matmul(40, 64, 32), tmp_path, max_trials=3, tile_m=3, tile_k=4)
     assert {record.recipe.knobs["tile_m"] for record in records(tmp_path)[0]} == {3}
+    with WorkDir(tmp_path, create=True) as work_dir:
+        winner = work_dir.records()[1]
+        work_dir.note(Final(winner.trial, {winner.trial: 1e-9}))
     tune(matmul(44, 64, 32), tmp_path, max_trials=2)
     default, second = (record.recipe.knobs for record in records(tmp_path)[0][3:])
     assert default["tile_m"] != 3
-    best = schedlib.explain(first)[0].knobs
+    best = winner.recipe.knobs
     assert all(second[name] == best[name] for name in ("tile_m", "tile_n", "tile_k", "variant"))
 
 
@@ -79,7 +84,7 @@ def test_the_time_budget_ends_the_search(tmp_path):
 @pytest.mark.long
 def test_each_kind_of_fault_costs_one_trial(tmp_path, monkeypatch):
     earlier = set(psutil.Process().children())  # such as the warm workers of a `builder()`
-    monkeypatch.setattr("schedlib.tuning.task._RUN_SECONDS", 2)
+    monkeypatch.setattr("schedlib.tuning.trials._RUN_SECONDS", 2)
     schedule = faulty("right", "wrong", "crash", "hang", "memory", "build")
     tuned = tune(doubler(), tmp_path, schedule=schedule, max_trials=20)
     found, journal = records(tmp_path)
@@ -132,7 +137,6 @@ def test_functions_that_cannot_be_tuned_cost_nothing_else(tmp_path):
         "while": with_while,
         "external": with_extern,
         "zero": matmul(0, 4, 4),
-        "symbolic": matmul(tvm.tirx.Var("n", "int32"), 8, 8),
     }
     mod = module(gather=te.create_prim_func([table, rows, gather]), **obstacles)
     with pytest.warns(SchedlibWarning, match="external: .*; while: "):
@@ -140,7 +144,7 @@ def test_functions_that_cannot_be_tuned_cost_nothing_else(tmp_path):
     assert report["gather"].origin == "tuned"
     assert all(record.seconds for record in records(tmp_path)[0])
     assert all(word in report[word].reason for word in obstacles)
-    assert report["symbolic"].origin == report["scalar"].origin == "default"
+    assert report["scalar"].origin == "default"
 
 
 def test_the_generic_space(tmp_path):
@@ -177,6 +181,8 @@ def test_a_users_own_sampling_is_searched(tmp_path):
         ({"time_budget": "1m"}, "time_budget"),
         ({"time_budget": float("nan")}, "time_budget"),
         ({"seed": "x"}, "seed"),
+        ({"caches": "warm"}, "caches must be"),
+        ({"sizes": {"n": 4}}, "No symbolic extent is called 'n'"),
         ({"work_dir": 3}, "must be a path"),
         ({"work_dir": __file__}, "Cannot (write|read)"),
         ({"rpc_tracker": "localhost:1"}, "needs rpc_key"),
@@ -202,6 +208,7 @@ def test_an_interrupted_run_carries_on_and_leaves_nothing_behind(tmp_path, signa
 import signal, sys; sys.path[:] = {sys.path!r}
 signal.signal(signal.SIGINT, signal.default_int_handler)
 import schedlib, support
+schedlib.tuning.racing.Race.is_disturbed = False
 schedlib.tune(support.matmul(50, 60, 70), work_dir=sys.argv[1], time_budget=600)
 """
     environment = {**os.environ, "TMPDIR": str(scratch)}

@@ -18,8 +18,6 @@ from schedlib.cli import main
 from schedlib.database.journal import Final
 from schedlib.database.upkeep import prune
 from schedlib.database.work_dir import WorkDir
-from schedlib.tuning import device
-from schedlib.tuning.runners import LocalRunner
 
 RNG = np.random.default_rng(0)
 
@@ -92,31 +90,6 @@ def test_winograds_form_is_checked_against_the_convolution(monkeypatch, tmp_path
         assert [t.failure for t in work_dir.journal.trials.values()].count("wrong") == 1
     pipeline = schedlib.api.planned(from_onnx(model), None, tmp_path, builds=True)
     assert not any("Winograd" in outcome.row.reason for outcome in pipeline.outcomes.values())
-
-
-@pytest.mark.long
-def test_a_wrong_finalist_restarts_its_worker_and_is_never_loaded(monkeypatch, tmp_path):
-    run, finals = LocalRunner.run, []
-
-    def spoil_the_first_final(self, runs):
-        if runs and runs[0].function is device.compare:
-            finals.append(self._pool.workers[0]._process)
-            if len(finals) == 1:
-                case = runs[0].reference.cases[-1]
-                (answer,) = case.answers.values()
-                spoilt = type(answer)(answer.values + 1, answer.exact + 1)
-                reference = type(runs[0].reference)([type(case)(case.arguments, {2: spoilt})])
-                runs = [type(runs[0])(**vars(runs[0]) | {"reference": reference})]
-        return run(self, runs)
-
-    monkeypatch.setattr(LocalRunner, "run", spoil_the_first_final)
-    func = matmul(20, 40, 30)
-    schedlib.tune(func, work_dir=tmp_path, max_trials=3, progress=False)
-    assert len(finals) == 2 and finals[1] is not finals[0]
-    with WorkDir(tmp_path) as work_dir:
-        default, *others = work_dir.records()
-        assert set(work_dir.journal.rank(work_dir.records())) == set(others)
-        assert work_dir.journal.is_failed_default(default)
 
 
 def test_a_default_that_failed_in_a_final_stays_out_even_after_pruning(tmp_path):

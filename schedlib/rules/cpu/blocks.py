@@ -8,8 +8,15 @@ _PANEL_SHARE = 0.5
 
 
 class Blocking:
-    def __init__(self, model: TileModel, tile: tuple[int, int], threads: int, prefetch: bool):
-        self.model, (self.tile_m, self.tile_n) = model, tile
+    def __init__(
+        self,
+        model: TileModel,
+        tile: tuple[int, int],
+        threads: int,
+        prefetch: bool,
+        rows_first: bool,
+    ):
+        self.model, (self.tile_m, self.tile_n), self.rows_first = model, tile, rows_first
         self.threads, self.prefetch, view = threads, prefetch, model.view
         self._row_step = self.tile_m if view.blocked_row is view.row else 1
         self._row_steps = ceil_div(view.blocked_row.size, self._row_step) if view.blocked_row else 1
@@ -76,17 +83,28 @@ class Blocking:
             steps, panels = task
             down, across = ceil_div(self._row_steps, steps), ceil_div(self._panels, panels)
 
-            def column(width: int) -> float:
-                last = self._row_steps - (down - 1) * steps
-                return (down - 1) * task_cycles(steps, width) + task_cycles(last, width)
+            def extent(index: int, size: int, total: int) -> int:
+                return min(size, total - index * size)
 
-            matrix = (across - 1) * column(panels) + column(self._panels - (across - 1) * panels)
+            def run(index: int, count: int) -> float:
+                """The first `count` tasks of one block of rows, or of one block of columns."""
+                if self.rows_first:
+                    height = extent(index, steps, self._row_steps)
+                    last = task_cycles(height, extent(count - 1, panels, self._panels))
+                    return (count - 1) * task_cycles(height, panels) + last
+                width = extent(index, panels, self._panels)
+                last = task_cycles(extent(count - 1, steps, self._row_steps), width)
+                return (count - 1) * task_cycles(steps, width) + last
+
+            outer, inner = (down, across) if self.rows_first else (across, down)
+            matrix = (outer - 1) * run(0, inner) + run(outer - 1, inner)
             matrix -= self._row_steps * edge_saving
             matrices, rest = divmod(ceil_div(down * across * batch, self.threads), down * across)
-            busy = matrices * matrix + rest // down * column(panels)
-            busy += rest % down * task_cycles(*task)
+            busy = matrices * matrix + rest // inner * run(0, inner)
+            busy += rest % inner * task_cycles(*task)
             first_wait = panels * self._panel_bytes / chip.memory_bandwidth if self.prefetch else 0
             shares_rows = across > 1 and batch < self.threads and not view.is_turned
+            shares_rows = shares_rows and not (self.rows_first and down % self.threads == 0)
             seams = volume(view.outer_rows) * view.rows if shares_rows else 0
             return busy + first_wait + seams * chip.seam_cycles
 
@@ -94,6 +112,8 @@ class Blocking:
         if view.blocked_row and not view.blocked_row.is_static:
             # Halves of a guessed length may be one full task and one empty one.
             row_options = [self._row_steps if batch * self._panels >= self.threads else 1]
+        if self.rows_first and (enough := [m for m in row_options if m < self._row_steps]):
+            row_options = enough
         tasks = [(m, n) for n in parts(self._panels) for m in row_options]
         steps, panels = min(filter(fits, tasks), key=cycles, default=(1, 1))
         return steps * self._row_step, panels * self.tile_n

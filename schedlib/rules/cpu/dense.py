@@ -16,14 +16,17 @@ from schedlib.rules.cpu.rule import CpuRule
 from schedlib.rules.rule import Names, Sizes, knob, switch
 from schedlib.schedules.cpu.dense import schedule_dense
 from schedlib.schedules.cpu.variants import DotVariant, Tiling, Variant
-from schedlib.schedules.knobs import Values, withdraw
+from schedlib.schedules.knobs import Values, suggest, withdraw
 from schedlib.schedules.program import Program
 
 _VARIANTS = ("outer", "transposed", "dot")
+_SPLITS = ("columns", "rows")
 _UNROLLED = range(1, 65)  # Past this, the code would take minutes to compile.
 _MAX_TILE_ROWS, _MAX_TILE_VECTORS = 16, 8
 # A search leaves out variants and tiles that the model puts this far behind the best.
 _HOPELESS = 2.0
+# It begins with the variants, and the few tiles, that are no further behind than this.
+_CLOSE_VARIANT, _CLOSE_TILE, _CLOSE_TILES = 1.5, 1.25, 4
 # Contiguous operands are packed only if this many strips will read them.
 _STRIPS_TO_REPAY_PACKING = 4
 # Up to this many taps, testing each for the border costs less than a padded copy.
@@ -44,6 +47,9 @@ class RegisterTiles(CpuRule[Contraction]):
         view, variant = self.model.view, self.model.variant
         (tile_m, tile_n), tile_k = self.tile, self.tile_k if view.stage.reduced else 1
         self.knobs.limit(self._is_promising)
+        suggest(self.knobs, "variant", self._close_variants)
+        suggest(self.knobs, "tile_n", lambda: self._close_tiles(None, 1))
+        suggest(self.knobs, "tile_m", lambda: self._close_tiles(tile_n, 0))
         if variant.kernel.emit and not (self.is_packed and self.reorder):
             variant = Variant(view, self.cpu)
             withdraw(self.knobs, "instruction")
@@ -63,6 +69,7 @@ class RegisterTiles(CpuRule[Contraction]):
             row_steps=row_steps,
             panels=panels,
             share_panels=share_panels,
+            rows_first=self.blocks.rows_first,
             block_k=block_k,
             reorder=self.reorder,
             packed=self.is_packed,
@@ -118,6 +125,11 @@ class RegisterTiles(CpuRule[Contraction]):
         return sum(volume(o.axes) * o.element_bytes for o in self.constant_panels) > _COLD_BYTES
 
     # Blocks for the cache and the threads.
+
+    @knob(_SPLITS)
+    def split(self) -> Names:
+        """Where there are blocks both ways: what each thread keeps to."""
+        return "columns", list(_SPLITS)
 
     @knob(int)
     def block_k(self) -> Sizes:
@@ -195,7 +207,11 @@ class RegisterTiles(CpuRule[Contraction]):
     def blocks(self) -> Blocking:
         prefetch = self.is_packed and bool(self.constant_panels) and self.prefetch
         threads = self.cpu.cores if self.parallel else 1
-        return Blocking(self.model, self.tile, threads, prefetch)
+        view, (tile_m, tile_n) = self.model.view, self.tile
+        has_choice = threads > 1 and view.columns > tile_n and view.blocked_row is not None
+        has_choice = has_choice and volume(view.outer_rows) * view.rows > tile_m
+        rows_first = has_choice and self.split == "rows"
+        return Blocking(self.model, self.tile, threads, prefetch, rows_first)
 
     @cached_property
     def depth(self) -> int:
@@ -233,6 +249,16 @@ class RegisterTiles(CpuRule[Contraction]):
 
     def _least_cycles(self, model: TileModel) -> float:
         return self._cycles(model, *_best_tile(model))
+
+    def _close_variants(self) -> list[str]:
+        costs = {name: self._least_cycles(model) for name, model in self.models.items()}
+        return [name for name in costs if costs[name] <= _CLOSE_VARIANT * min(costs.values())]
+
+    def _close_tiles(self, tile_n: int | None, side: int) -> list[int]:
+        costs = {tile: self.model.cycles(*tile) for tile in _tiles(self.model, tile_n)}
+        close = [t for t in costs if costs[t] <= _CLOSE_TILE * min(costs.values())]
+        sizes = dict.fromkeys(tile[side] for tile in sorted(close, key=costs.__getitem__))
+        return list(sizes)[:_CLOSE_TILES]
 
     def _is_promising(self, values: Values) -> bool:
         model = self.models.get(values.get("variant", self.best_variant))

@@ -94,7 +94,8 @@ def _tile(program: Program, variant: Variant, tiling: Tiling) -> Nest:
     k, k_unrolled, group = variant.split_depth(sch, k, tiling.tile_k)
 
     batch = [loop_of(axis) for axis in view.batch]
-    tasks = [*loops.values(), *batch, jc, ic]  # What is left in `loops` has extent 1.
+    blocks = [ic, jc] if tiling.rows_first else [jc, ic]
+    tasks = [*loops.values(), *batch, *blocks]  # What is left in `loops` has extent 1.
     tile = [tile_rows, tile_columns]
     kernel = [*k, *k_unrolled, *tile] if tiling.reorder else [*tile, *k, *k_unrolled]
     sch.reorder(*tasks, *filter(None, [pc, *rows.values(), ir, jr, *kernel, *group]))

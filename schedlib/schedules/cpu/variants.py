@@ -25,6 +25,7 @@ class Tiling:
     row_steps: int  # of `blocked_row` in a task: strips, or single outer rows
     panels: int  # in a task
     share_panels: bool  # pack once for all tasks, not in each
+    rows_first: bool  # Tasks go along a block of rows, so that a thread keeps to its own rows.
     block_k: int | None
     reorder: bool
     packed: bool
