@@ -56,7 +56,9 @@ class Builder:
         x = self.node("Flatten", self.node("GlobalAveragePool", x))
         drawn = self.random.standard_normal((1000, width)) / width**0.5
         weights = self.weight(f"{name}.weight", drawn), self.weight(f"{name}.bias", drawn[:, 0])
-        y = self.node("Gemm", x, *weights, transB=1)
+        return self.saved(self.node("Gemm", x, *weights, transB=1), path)
+
+    def saved(self, y, path):
         inputs = [helper.make_tensor_value_info("image", TensorProto.FLOAT, [1, 3, 224, 224])]
         outputs = [helper.make_tensor_value_info(y, TensorProto.FLOAT, [1, 1000])]
         onnx.save(self.model(inputs, outputs), path)
@@ -103,3 +105,49 @@ def minilm(_folder):
     from huggingface_hub import hf_hub_download
 
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+
+
+def squeezenet(folder):
+    """v1.1."""
+    net = Builder()
+    x, ins = net.node("Relu", net.conv("image", 3, 64, 3, 2, gain=1.4)), 64
+    for index, width in enumerate((16, 16, 32, 32, 48, 48, 64, 64)):
+        if index in (0, 2, 4):
+            x = net.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2])
+        x = net.node("Relu", net.conv(x, ins, width, 1, gain=1.4))
+        parts = [net.node("Relu", net.conv(x, width, 4 * width, n, gain=1.4)) for n in (1, 3)]
+        x, ins = net.node("Concat", *parts, axis=1), 8 * width
+    x = net.node("Relu", net.conv(x, ins, 1000, 1))
+    y = net.node("Flatten", net.node("GlobalAveragePool", x))
+    return net.saved(y, Path(folder, "squeezenet.onnx"))
+
+
+def efficientnet_b0(folder):
+    net = Builder()
+
+    def swish(x):
+        return net.node("Mul", x, net.node("Sigmoid", x))
+
+    x, ins = swish(net.conv("image", 3, 32, 3, 2)), 32
+    stages = [(1, 16, 1, 1, 3), (6, 24, 2, 2, 3), (6, 40, 2, 2, 5), (6, 80, 3, 2, 3)]
+    stages += [(6, 112, 3, 1, 5), (6, 192, 4, 2, 5), (6, 320, 1, 1, 3)]
+    for expansion, outs, count, first_stride, window in stages:
+        for index in range(count):
+            wide, stride = ins * expansion, 1 if index else first_stride
+            y = swish(net.conv(x, ins, wide, 1, gain=1.4)) if expansion > 1 else x
+            y = swish(net.conv(y, wide, wide, window, stride, wide, gain=1.4))
+            gate = swish(net.conv(net.node("GlobalAveragePool", y), wide, ins // 4, 1))
+            y = net.node("Mul", y, net.node("Sigmoid", net.conv(gate, ins // 4, wide, 1)))
+            y = net.conv(y, wide, outs, 1, gain=2)
+            x, ins = net.node("Add", x, y) if index else y, outs
+    return net.classifier(swish(net.conv(x, ins, 1280, 1)), 1280, Path(folder, "efficientnet.onnx"))
+
+
+def darknet(folder):
+    """The backbone of the tiny YOLOs."""
+    net, x, ins = Builder(), "image", 3
+    for outs in (16, 32, 64, 128, 256, 512, 1024):
+        x, ins = net.node("LeakyRelu", net.conv(x, ins, outs, 3), alpha=0.1), outs
+        if outs < 512:
+            x = net.node("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2])
+    return net.classifier(x, ins, Path(folder, "darknet.onnx"))

@@ -27,6 +27,7 @@ from schedlib.finishing.lowering import run_passes, to_plain_loops
 from schedlib.finishing.nans import keep_nans, rank_nans_first, spare_reducer_clamps
 from schedlib.finishing.narrow_floats import compute_in_float32, has_narrow_floats
 from schedlib.finishing.prefetch import prefetch_panels
+from schedlib.finishing.short_rows import join_short_rows
 from schedlib.finishing.stack import move_to_stack
 from schedlib.finishing.strides import shuffle_strided_loads
 from schedlib.finishing.sums import chain_products
@@ -97,9 +98,10 @@ def _finish_loops(func: tirx.PrimFunc, options: Options) -> tirx.Stmt:
     func = func.with_body(hold_chained_bindings(func.body))
     body = hold_in_registers(run_passes(func, s_tir.transform.StmtSimplify()).body)
     body = prefetch_panels(body, {func.params[int(i)] for i in func.attrs.get(marks.PACKED, [])})
-    body = spread_over_lanes(peel_tails(body))
+    lanes = cpu_of(options.target).lanes(4)
+    body = join_short_rows(spread_over_lanes(peel_tails(body)), lanes)
     body = compute_in_float32(cut_nested_expansions(hold_bindings(body)), func.params)
     body = transpose_in_registers(select_for_truth(body))
-    body = use_dot_products(body, cpu_of(options.target).lanes(4), options.portable)
+    body = use_dot_products(body, lanes, options.portable)
     body = collapse_tasks(shuffle_strided_loads(body))
     return move_to_stack(run_passes(func.with_body(body), s_tir.transform.ConvertSSA()).body)

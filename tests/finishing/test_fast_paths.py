@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tvm
 from onnx_models import Net
-from support import matmul, scheduled
+from support import HOST, check, matmul, random_inputs, scheduled
 from tvm import ir, te, tirx, topi
 from tvm.relax.frontend.onnx import from_onnx
 
@@ -93,3 +93,21 @@ def test_a_condition_on_data_is_vectorized():
     x = te.placeholder((64,))
     y = te.compute((64,), lambda i: te.if_then_else(x[i] > 0, x[i], te.exp(x[i]) - 1))
     assert "if_then_else" not in map(op_name, find(body([x, y], "elementwise"), ir.Call))
+
+
+@pytest.mark.parametrize("shape", [(3, 7, 5, 5), (1, 2, 9, 14), (2, 33, 3, 3), (70, 19)])
+@pytest.mark.parametrize("shifted", [False, True])
+def test_short_rows_of_costly_stages_are_joined(shape, shifted):
+    """With `shifted`, a stage reads its neighbour's result, which a joined row has elsewhere."""
+    x, bias = te.placeholder((*shape[:-1], 2 * shape[-1])), te.placeholder(shape[-2:-1])
+    e = te.compute(shape, lambda *i: te.exp(x(*i[:-1], 2 * i[-1]) + bias[i[-2]]))
+    first = te.compute(shape, lambda *i: te.tanh(e(*i)) * x(*i[:-1], 2 * i[-1] + 1))
+    second = te.compute(shape, lambda *i: e(*i[:-1], (i[-1] + shifted) % shape[-1]) + first(*i))
+    mod = schedlib.apply_schedule(
+        func := te.create_prim_func([x, bias, first, second]), target=HOST
+    )
+    values, offsets = inputs = random_inputs(func, 2)
+    exact = np.exp(np.float64(values[..., ::2]) + offsets[:, None])
+    wanted = np.tanh(exact) * values[..., 1::2]
+    check(mod, inputs, wanted, np.roll(exact, -shifted, -1) + wanted)
+    assert "joined" in mod.script() or shifted or len(shape) == 2

@@ -7,6 +7,8 @@ from schedlib.analysis.stages import Access, volume
 from schedlib.schedules.cpu.variants import Variant
 from schedlib.target.microarchitectures import LINE_BYTES
 
+_SHORT_WINDOW, _UNROLLED_PRODUCTS = 7, 30  # steps, and products in each, that LLVM would unroll
+
 
 def ceil_div(total: int, part: int) -> int:
     return -(-total // part)
@@ -62,6 +64,8 @@ class TileModel:
         busy = sum(ports) if chip.in_order else max(*ports, (products + loads) / chip.issue_width)
         step = max(busy, chip.fma_latency) + friction + chip.loop_cycles
         step *= chip.conflict_stall if self._wastes_cache(tile_m, vectors) else 1
+        if self._has_short_window and products < _UNROLLED_PRODUCTS:
+            step *= chip.conflict_stall
         return self.variant.cycles(step, tile_m * vectors * self._outputs)
 
     def cycles(self, tile_m: int, tile_n: int, columns: int = 0) -> float:
@@ -90,6 +94,13 @@ class TileModel:
         return tile_m > self._chip.l1_ways and self._rows_collide
 
     @cached_property
+    def _has_short_window(self) -> bool:
+        """With several outputs on ARM, LLVM unrolls it unasked, loads all its taps, and spills."""
+        *outer, last = self.view.stage.reduced or [None]
+        is_short = bool(outer) and last is not None and last.size <= _SHORT_WINDOW
+        return is_short and self._outputs > 1 and "neon" in self.cpu.features
+
+    @cached_property
     def _has_large_scalar_strips(self) -> bool:
         strips = [s for s in self.view.strips if s not in self.variant.vector_operands]
         size = sum(volume(strip.axes) * strip.element_bytes for strip in strips)
@@ -101,6 +112,9 @@ class TileModel:
         variant, view, axis = self.variant, self.view, self.variant.vector_axis
 
         def count(operand: Access) -> float:
+            if operand not in variant.vector_operands and self.cpu.architecture == "arm":
+                # With no FMA by a lane: an address, a load, and a copy to every lane.
+                return 1 if self._has_short_window else 3
             if not axis or operand not in variant.strided or operand in variant.packable:
                 return 1
             return 2 * min(abs(operand.stride(axis) or variant.lanes), variant.lanes)

@@ -51,10 +51,12 @@ def schedule_dense(program: Program, variant: Variant, tiling: Tiling) -> None:
     if turned := variant.turned:
         store_innermost(program, stage, turned)
     group = [stage, *(member.stage for member in epilogue)]
+    row = min(tiling.tile_n, view.columns)
+    writing = style if turned or nest.pc else steps.in_whole_rows(style, group[1:], row)
     for member in epilogue:
         # Only what leaves the tile is transposed back.
         stays = all(program.is_private(buffer, group) for buffer in member.stage.outputs)
-        _write_back(program, member, style, turned, stays, from_registers=not nest.pc)
+        _write_back(program, member, writing, turned, stays, from_registers=not nest.pc)
 
     # This follows the write-back, which would take a last, partial vector for a whole one.
     vectors = variant.vectorize(sch, nest, tiling)

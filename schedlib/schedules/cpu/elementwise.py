@@ -23,7 +23,10 @@ def schedule_elementwise(
     followers = claim_epilogue(program, stage, "local") if is_followed else []
     loops = program.loops(stage)
     program.take(stage)
-    run = [] if followers else _contiguous_run(stage)
+    run, batch = [] if followers else _contiguous_run(stage), _BATCH_VECTORS
+    if len(run) < 2 and stage.spatial and (row := innermost_axis(stage.writes[0])).is_static:
+        whole = steps.in_whole_rows(style, [stage, *(f.stage for f in followers)], row.size)
+        style, batch = whole, batch * style.lanes // whole.lanes
     if len(run) > 1:
         others = [loops[axis] for axis in stage.spatial if axis not in run]
         steps.reorder(sch, *others, *(loops[axis] for axis in run))
@@ -33,8 +36,8 @@ def schedule_elementwise(
         outer = steps.vectorize_map(sch, style, stage, loops)
     if not outer:
         return
-    if followers:
-        outer = _around_a_batch(sch, outer)
+    if followers or batch != _BATCH_VECTORS:
+        outer = _around_a_batch(sch, outer, batch)
     attach(program, followers, outer[-1])
     for follower in followers:
         steps.vectorize_map(sch, style, follower.stage, program.moved_loops(follower.stage))
@@ -44,15 +47,15 @@ def schedule_elementwise(
     steps.spread_tiles(sch, style, outer)
 
 
-def _around_a_batch(sch: Schedule, loops: list[LoopRV]) -> list[LoopRV]:
+def _around_a_batch(sch: Schedule, loops: list[LoopRV], batch: int) -> list[LoopRV]:
     """The loops outside a few vectors. One alone would wait on each stage's latency in turn."""
     vectors = 1
     for depth in reversed(range(len(loops))):
         extent = static(sch.get(loops[depth]).extent)
         if extent is None:
             return loops[: depth + 1]
-        if depth == 0 or vectors * extent > 2 * _BATCH_VECTORS:
-            count = min(max(_BATCH_VECTORS // vectors, 1), extent)
+        if depth == 0 or vectors * extent > 2 * batch:
+            count = min(max(batch // vectors, 1), extent)
             return [*loops[:depth], steps.split(sch, loops[depth], count)[0]]
         vectors *= extent
     return loops

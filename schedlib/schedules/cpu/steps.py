@@ -1,6 +1,6 @@
 """Steps that the CPU schedules share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV
@@ -14,6 +14,7 @@ from schedlib.base import marks
 _MAX_TRANSPOSE = 8
 # Threads take equal numbers of steps, so it takes many steps to share work evenly.
 _ENOUGH_STEPS = 48
+_SHORT_ROW = 3  # vectors
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,12 @@ def vectorize_copy(
     unroll(sch, style, square_rows)
     vectorize(sch, style, lanes)
     return [*outer, vectors, squares]
+
+
+def in_whole_rows(style: Style, stages: list[Stage], row: int) -> Style:
+    """For costly stages, a short and ragged row is one vector. Finishing then joins the rows."""
+    is_ragged = row % style.lanes and 1 < row < _SHORT_ROW * style.lanes
+    return replace(style, lanes=row) if is_ragged and any(s.is_costly for s in stages) else style
 
 
 def vectorize_map(

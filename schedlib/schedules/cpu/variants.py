@@ -82,7 +82,8 @@ class Variant:
             return 1
         if k.size <= 7 and len(stage.reduced) > 1 and len(stage.writes) == 1:
             return k.size  # a convolution's window
-        return 2 if sums <= 16 and k.size % 2 == 0 else 1
+        # On ARM, LLVM would load both steps' operands first, and spill them.
+        return 2 if sums <= 16 and k.size % 2 == 0 and "neon" not in self.cpu.features else 1
 
     def add_packs(self, pack: Callable[..., Pack], tile_n: int) -> tuple[list[Pack], list[Pack]]:
         """(for all tasks, for each). A lane takes a group of neighbours along k from both."""
