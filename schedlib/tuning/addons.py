@@ -60,8 +60,12 @@ define i32 @__tvm_ffi_timed(ptr %self, ptr %arguments, i32 %count, ptr %result) 
 @cache
 def compile_addon(source: str, triple: str) -> bytes:
     """LLVM's text as an object file."""
+    with tempfile.NamedTemporaryFile("w", suffix=".ll") as text:
+        print(f'target triple = "{triple}"', source, file=text, flush=True)
+        return object_code(tvm.runtime.load_module(text.name))
+
+
+def object_code(module: tvm.runtime.Module) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
-        text, result = Path(folder, "addon.ll"), Path(folder, "addon.o")
-        text.write_text(f'target triple = "{triple}"\n{source}')
-        tvm.runtime.load_module(str(text)).write_to_file(str(result))
-        return result.read_bytes()
+        module.write_to_file(str(path := Path(folder, "addon.o")))
+        return path.read_bytes()

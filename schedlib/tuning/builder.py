@@ -2,18 +2,22 @@
 
 import tempfile
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 
+import tvm
 from tvm import ir
 from tvm.support import cc
 from tvm.target import Target
+from tvm_ffi import StructuralKey
 
 from schedlib.base.options import Options
 from schedlib.finishing import finish
 from schedlib.finishing.constants import Hoisted, hoist_packing
 from schedlib.intrinsics.micro_kernels import MICRO_KERNELS, MicroKernel
 from schedlib.target.build import build_module
-from schedlib.tuning.addons import CRASH_GUARD, STOPWATCH, compile_addon
+from schedlib.target.resolve import target_config
+from schedlib.tuning.addons import CRASH_GUARD, STOPWATCH, compile_addon, object_code
 
 
 @dataclass(frozen=True)
@@ -45,16 +49,27 @@ def build(serialized: str, constants: list[int], toolchain: Toolchain) -> Librar
 def link(hoisted: Hoisted, toolchain: Toolchain) -> Library:
     """The same for a function that is already finished."""
     target = Target(toolchain.target)
-    functions = {f"pack_{position}": func for position, func in hoisted.packers.items()}
-    functions["main"] = hoisted.func
-    mod = ir.IRModule({name: f.with_attr("global_symbol", name) for name, f in functions.items()})
-    executable = build_module(mod, target, toolchain.vector_math)
+    main = ir.IRModule({"main": hoisted.func.with_attr("global_symbol", "main")})
+    executable = build_module(main, target, toolchain.vector_math)
+    host = target if target.kind.name == "llvm" else target.host or Target("llvm")
+    objects = [
+        compile_addon(STOPWATCH + CRASH_GUARD * toolchain.remote, str(host.attrs["mtriple"]))
+    ]
+    objects += [_packer(p, StructuralKey(func), str(host)) for p, func in hoisted.packers.items()]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "candidate.so" if toolchain.linker else "candidate.tar")
-        host = target if target.kind.name == "llvm" else target.host or Target("llvm")
-        source, addon = STOPWATCH + CRASH_GUARD * toolchain.remote, Path(folder, "addon.o")
-        addon.write_bytes(compile_addon(source, str(host.attrs["mtriple"])))
+        addons = [Path(folder, f"addon{index}.o") for index in range(len(objects))]
+        for addon, contents in zip(addons, objects, strict=True):
+            addon.write_bytes(contents)
         linking = {"fcompile": cc.create_shared, "cc": toolchain.linker} if toolchain.linker else {}
-        executable.export_library(path, addons=[str(addon)], **linking)
+        executable.export_library(path, addons=[*map(str, addons)], **linking)
         packed = {position: hoisted.packed_type(position) for position in hoisted.packers}
         return Library(path.read_bytes(), path.suffix, packed)
+
+
+@lru_cache(maxsize=256)
+def _packer(position: int, func: StructuralKey, target: str) -> bytes:
+    """It is never timed, and most candidates of a function share one."""
+    name, quickly = f"pack_{position}", Target(target_config(Target(target)) | {"opt-level": 1})
+    mod = ir.IRModule({name: func.key.with_attr("global_symbol", name)})
+    return object_code(tvm.compile(mod, quickly).mod)

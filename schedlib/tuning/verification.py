@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tvm
 from tvm import ir, tirx
+from tvm.target import Target
 
 from schedlib.analysis.ir import written_parameters
 from schedlib.analysis.tunability import symbols_of
@@ -18,7 +19,7 @@ from schedlib.finishing.narrow_floats import with_float32_for
 from schedlib.rules.recipe import new_schedule
 from schedlib.schedules.cpu.steps import fuse, reorder, split
 from schedlib.schedules.program import Program
-from schedlib.target.resolve import resolve_target
+from schedlib.target.resolve import resolve_target, target_config
 from schedlib.tuning.samples import Kind, Sampler, is_short_float
 
 # Inputs are disturbed by this many units in the last place, to see how far the outputs move.
@@ -191,7 +192,8 @@ def _rounding_error(output: np.ndarray, exact: np.ndarray) -> float:
 
 def _runner(func: tirx.PrimFunc, written: Sequence[int]) -> Run:
     here = resolve_target("llvm")
-    kernel = tvm.compile(as_written(_on_all_cores(func), here), here)["main"]
+    quickly = Target(target_config(here) | {"opt-level": 2})  # It runs only a few times.
+    kernel = tvm.compile(as_written(_on_all_cores(func), here), quickly)["main"]
 
     def run(arguments: list[Any]) -> list[np.ndarray]:
         tensors = [tvm.runtime.tensor(a) if isinstance(a, np.ndarray) else a for a in arguments]

@@ -96,8 +96,8 @@ class TileModel:
     @cached_property
     def _has_short_window(self) -> bool:
         """With several outputs on ARM, LLVM unrolls it unasked, loads all its taps, and spills."""
-        *outer, last = self.view.stage.reduced or [None]
-        is_short = bool(outer) and last is not None and last.size <= _SHORT_WINDOW
+        reduced = self.view.stage.reduced
+        is_short = len(reduced) > 1 and reduced[-1].size <= _SHORT_WINDOW
         return is_short and self._outputs > 1 and "neon" in self.cpu.features
 
     @cached_property
