@@ -117,9 +117,12 @@ class _Lane:
 
 
 class _Track:
+    """It is in no reference cycle, since a server stays taken until the last tensor is freed."""
+
     def __init__(self, session: Session, replay: Replay):
         self._session, self._replay = session, replay
-        self._storage, self._view = cache(self._allocate), cache(self._new_view)
+        self._storages: dict[tuple[int, int], Any] = {}
+        self._views: dict[tuple[Operand, int], Any] = {}
         self._repeats: dict[tuple[_Lane, int], int] = {}
         self._copies = count()
 
@@ -176,10 +179,14 @@ class _Track:
                 return [first]
         return [seconds(self._repeats[lane, sizes])]
 
-    def _new_view(self, operand: Operand, copy: int) -> Any:
-        return ffi.view(self._storage(operand.storage, copy), operand.shape, operand.dtype)
+    def _view(self, operand: Operand, copy: int) -> Any:
+        if (place := (operand.storage, copy)) not in self._storages:
+            self._storages[place] = self._allocate(operand.storage)
+        if (key := (operand, copy)) not in self._views:
+            self._views[key] = ffi.view(self._storages[place], operand.shape, operand.dtype)
+        return self._views[key]
 
-    def _allocate(self, storage: int, _copy: int) -> Any:
+    def _allocate(self, storage: int) -> Any:
         if isinstance(contents := self._replay.storages[storage], np.ndarray):
             return self._session.upload(contents)
         return tvm.runtime.empty([contents], "uint8", self._session.device)
