@@ -166,7 +166,9 @@ if __name__ == "__main__":
         "--work-dir", default="work_dirs/benchmark-stock", help="stock results there are reused"
     )
     parser.add_argument("--trials", type=int, default=64, help="for each side")
+    parser.add_argument("--only", nargs="+", metavar="NAME")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     compare = COMPARISONS[options.peer]
-    common.report(f"search-{options.peer}", [compare(name, options) for name in FUNCTIONS])
+    rows = [compare(name, options) for name in options.only or FUNCTIONS]
+    common.report(f"search-{options.peer}", rows)

@@ -21,7 +21,7 @@ from search import convolution
 
 import schedlib
 from schedlib.cli.models import relative_error
-from schedlib.cli.timing import speed_ratio, time_in_turns
+from schedlib.cli.timing import speed_ratio
 from schedlib.frontends.onnx import load_onnx
 from schedlib.target import cpu, microarchitectures
 
@@ -38,7 +38,22 @@ POORLY_STARTED = {
     "dense 128×1536×384 NT": lambda: common.matmul(128, 1536, 384, "NT"),
     "conv 3×3, 56×56×64": convolution,
 }
-BUILDS = 3  # loaded side by side, since where the weights happen to lie moves a model by 2%
+LOADS = 5  # since where the weights happen to lie moves a model by 2%
+
+
+def in_short_turns(runs, seconds):
+    """A shared core's speed changes within milliseconds. These rivals share one pool of threads."""
+    times, order, stop = {name: [] for name in runs}, list(runs), time.perf_counter() + seconds
+    while time.perf_counter() < stop:
+        order.reverse()
+        for name in order:
+            runs[name]()
+            start, calls = time.perf_counter(), 0
+            while (elapsed := time.perf_counter() - start) < 0.002 or not calls:
+                runs[name]()
+                calls += 1
+            times[name].append(elapsed / calls)
+    return times
 
 
 def in_a_new_process(function, *arguments):
@@ -66,15 +81,14 @@ def time_model(path, shape, work_dir, earlier):
         command = [sys.executable, "-m", "schedlib", "compile", path, "-o", files["earlier"]]
         command += [f"--shape={each}" for each in shape]
         subprocess.run(command, cwd=earlier, env=os.environ | {"PYTHONPATH": earlier}, check=True)
-    session, times = common.onnx_session(path), {}
-    for _ in range(BUILDS):
+    wanted, times = common.onnx_session(path).run(None, inputs)[0], {}
+    for _ in range(LOADS):
         runs = {v: runner(tvm.runtime.load_module(file), inputs) for v, file in files.items()}
-        assert relative_error(runs["tuned"]().numpy(), session.run(None, inputs)[0]) < 1e-3
-        runs["peer"] = lambda: session.run(None, inputs)
-        for version, rounds in time_in_turns(runs, 5, 0.08).items():
+        assert relative_error(runs["tuned"]().numpy(), wanted) < 1e-3
+        seconds = max(200 * in_short_turns(runs, 0.01)["default"][0], 2)
+        for version, rounds in in_short_turns(runs, min(seconds, 8)).items():
             times.setdefault(version, []).extend(rounds)
     row = {"default ms": 1e3 * median(times["default"])}
-    row["default over ONNX Runtime"] = speed_ratio(times, "default", "peer")
     return row | {f"over {v}": speed_ratio(times, "tuned", v) for v in files if v != "tuned"}
 
 
@@ -84,10 +98,10 @@ def time_function(make, arguments, work_dirs):
     mods = {"default": schedlib.apply_schedule(func, target=target)}
     mods |= {name: schedlib.load_tuning(func, path) for name, path in work_dirs.items()}
     kernels, times = {n: tvm.compile(mod, target)["main"] for n, mod in mods.items()}, {}
-    for _ in range(BUILDS):
+    for _ in range(LOADS):
         tensors = common.random_tensors(func)
         runs = {n: lambda k=k, tensors=tensors: k(*tensors) for n, k in kernels.items()}
-        for version, rounds in time_in_turns(runs, 4, 0.03).items():
+        for version, rounds in in_short_turns(runs, 0.8).items():
             times.setdefault(version, []).extend(rounds)
     return {name: speed_ratio(times, name, "default") for name in work_dirs}
 

@@ -54,7 +54,7 @@ def command_parser() -> argparse.ArgumentParser:
         subparser.set_defaults(run=run)
         return subparser
 
-    sub = command("demo", demo, "schedule, tune and reload a small network")
+    sub = command("demo", demo, "schedule, tune and reload an operator")
     sub.add_argument("--time-budget", type=float, default=30, metavar="SECONDS")
     sub.add_argument("--work-dir", help="keep the results here")
 

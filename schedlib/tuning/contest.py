@@ -4,16 +4,21 @@ import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
 from tvm import tirx
 
 from schedlib.analysis.reductions import is_contraction, multiplications
 from schedlib.analysis.stages import read_stages
 from schedlib.base.errors import DoesNotFit
 from schedlib.pipeline.forms import is_taken
+from schedlib.tuning.evidence import Gain
+from schedlib.tuning.racing import TURNS_TO_WIN
 from schedlib.tuning.replay import Replay, ReplayWriter, Site
 from schedlib.tuning.samples import Sizes, evaluate
 from schedlib.tuning.task import Candidate, Task
 from schedlib.tuning.verification import Sample
+
+_CONTENDERS = 2
 
 
 @dataclass(eq=False)
@@ -26,6 +31,8 @@ class Contest:
     is_admitted: bool = False
     champion: Candidate | None = None  # what loading gives
     leader: Candidate | None = None  # what the search takes for the fastest
+    # Those that may be faster still, likeliest first, with their gains over it in each turn so far.
+    contenders: dict[Candidate, np.ndarray] = field(default_factory=dict)
     seconds: float = 0  # of the leader in one pass, as it was last timed
     reference_seconds: float = 0
 
@@ -38,7 +45,28 @@ class Contest:
         return self.champion is not None and self.leader is not self.champion
 
     def heat(self, *candidates: Candidate) -> list[Candidate]:
-        return list(dict.fromkeys(filter(None, [self.leader, *candidates])))
+        return list(dict.fromkeys(filter(None, [self.leader, *self.contenders, *candidates])))
+
+    def weigh(self, turns: dict[Candidate, np.ndarray]) -> None:
+        """On a noisy machine one race decides little, so the undecided run again in the next."""
+        pooled = {c: np.append(self.contenders.get(c, []), new) for c, new in turns.items()}
+        gains = {candidate: Gain.over(own) for candidate, own in pooled.items()}
+        order = sorted(gains, key=lambda c: gains[c].error / 2 - gains[c].mean)
+        sure = [c for c in order if gains[c].is_certain and len(pooled[c]) >= TURNS_TO_WIN]
+        lead = gains[sure[0]].mean if sure else 0
+        self.leader = sure[0] if sure else self.leader
+        others = {c: pooled[c] - lead for c in order if c is not self.leader}
+        hopes = [c for c, own in others.items() if Gain.over(own).is_possible]
+        self.contenders = {c: others[c] for c in hopes[:_CONTENDERS]}
+
+    @property
+    def favourite(self) -> Candidate | None:
+        """The best guess at the fastest."""
+        likely = (c for c, turns in self.contenders.items() if Gain.over(turns).is_likely)
+        return next(likely, self.leader)
+
+    def close(self) -> None:
+        self.leader, self.contenders = self.favourite, {}
 
     def first_entrants(self) -> list[Candidate]:
         """What `compile` would take, then each form's default, best record and best hope."""

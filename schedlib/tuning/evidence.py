@@ -10,6 +10,11 @@ MARGIN = 0.01
 _TRIMMED = 0.2  # of the turns at each end, since an interrupt can make any one arbitrarily slow
 
 
+def log_gains(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """For each turn that `after` stayed for."""
+    return np.log(before[: len(after)] / after)
+
+
 @dataclass(frozen=True)
 class Gain:
     """The logarithm of a speed-up, and the half-width of its 95% interval."""
@@ -19,8 +24,13 @@ class Gain:
 
     @classmethod
     def of(cls, before: np.ndarray, after: np.ndarray) -> "Gain":
-        """From the times of the same turns, by Yuen's trimmed t-test."""
-        gains = np.sort(np.log(before[: len(after)] / after))
+        """From the times of the same turns."""
+        return cls.over(log_gains(before, after))
+
+    @classmethod
+    def over(cls, turns: np.ndarray) -> "Gain":
+        """By Yuen's trimmed t-test."""
+        gains = np.sort(turns)
         cut = int(_TRIMMED * len(gains))
         kept = gains[cut : len(gains) - cut]
         if len(kept) < 2:
@@ -32,6 +42,11 @@ class Gain:
     @property
     def ratio(self) -> float:
         return math.exp(self.mean)
+
+    @property
+    def is_possible(self) -> bool:
+        """Worth more turns."""
+        return self.mean + self.error / 3 > MARGIN
 
     @property
     def is_likely(self) -> bool:

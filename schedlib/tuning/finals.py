@@ -52,7 +52,7 @@ def _hold_final(
     for contest, challenger in challengers.items():
         default = [challenger.task.baseline] if challenger.task.baseline.library else []
         heats[contest] = list(dict.fromkeys([*heats[contest], challenger, *default]))
-    if (each := _race(course, heats, trials, 0.6 * seconds)) is None:
+    if (each := _race(course, heats, trials, 0.5 * seconds)) is None:
         return None
     places = {contest: index for index, contest in enumerate(heats)}
     likely = {
@@ -63,7 +63,7 @@ def _hold_final(
     gain = None
     if likely:
         pairs = {c: [champion, likely.get(c, champion)] for c, champion in champions.items()}
-        if (together := _race(course, pairs, trials, 0.4 * seconds)) is None:
+        if (together := _race(course, pairs, trials, 0.5 * seconds)) is None:
             return None
         whole = together.whole()
         if whole.gain(0, 1).is_certain and not whole.loses_at_a_size(0, 1):

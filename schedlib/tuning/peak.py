@@ -15,7 +15,7 @@ from schedlib.tuning.runners import Run
 from schedlib.tuning.workers import CallFailed
 
 _ROWS, _DEPTH = 384, 128
-_SECONDS, _TIMEOUT = 0.1, 60
+_SECONDS, _TIMEOUT = 1, 60  # long enough to see a shared core at its best
 
 
 def measure_peak(harness: Harness, target: Target) -> float:

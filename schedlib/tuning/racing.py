@@ -18,12 +18,12 @@ from schedlib.base import ffi
 from schedlib.base.contention import BUSY, Contention
 from schedlib.tuning.builder import Library
 from schedlib.tuning.device import DeviceSpec, Session
-from schedlib.tuning.evidence import MARGIN, Gain
+from schedlib.tuning.evidence import MARGIN, Gain, log_gains
 from schedlib.tuning.replay import Call, Operand, Replay
 
 # A turn lasts this long at least. Its first third only displaces what the last rival left behind.
 TURN_SECONDS = 0.008
-_FEWEST_TURNS, TURNS_TO_WIN, _MOST_TURNS = 3, 6, 60
+_FEWEST_TURNS, TURNS_TO_WIN, _MOST_TURNS = 3, 6, 200
 _HOPELESS = -0.3  # A loss like this needs no second look.
 # Between the quartiles of one kernel's own times, over their median. It is all that a board tells.
 _ERRATIC = 0.5
@@ -50,8 +50,11 @@ class Race:
     def seconds(self, heat: int) -> float:
         return float(np.median(self.times[heat][0] @ self.weights))
 
+    def turns(self, heat: int, entrant: int) -> np.ndarray:
+        return log_gains(*(self.times[heat][side] @ self.weights for side in (0, entrant)))
+
     def gain(self, heat: int, entrant: int) -> Gain:
-        return Gain.of(*(self.times[heat][side] @ self.weights for side in (0, entrant)))
+        return Gain.over(self.turns(heat, entrant))
 
     def loses_at_a_size(self, heat: int, entrant: int) -> bool:
         pairs = zip(self.times[heat][0].T, self.times[heat][entrant].T, strict=True)
@@ -105,7 +108,7 @@ def _is_open(gain: Gain, turns: int) -> bool:
     if turns < _FEWEST_TURNS:
         return gain.mean > _HOPELESS
     has_won = turns >= TURNS_TO_WIN and gain.is_certain
-    return gain.mean + gain.error / 3 > MARGIN and not has_won
+    return gain.is_possible and not has_won
 
 
 @dataclass(frozen=True, eq=False)

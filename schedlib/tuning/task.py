@@ -138,6 +138,10 @@ class Task:
             whole = replace(candidate.proposal, values=candidate.recipe.knobs)
             self._unlearned.append((whole, record.seconds))
 
+    def improve_to(self, candidate: Candidate) -> None:
+        if candidate is not self.best:
+            self.best, self.trials_since_gain = candidate, 0
+
     def _steps(self, experience: Experience) -> Iterator[Candidate]:
         """What won for similar shapes, and then single moves from the best so far."""
         yield from filter(None, map(self._fresh, map(Proposal, self._neighbours_knobs())))

@@ -27,7 +27,7 @@ from schedlib.tuning.workers import CallFailed
 _DEFAULT_SECONDS_EACH, _FEWEST_SECONDS, _MOST_SECONDS = 15, 45, 300
 # Shares of the time: for defaults while there is anything to search, for a round's race against
 # its builds, and for the finals.
-_DEFAULTS_SHARE, _RACE_SHARE, _FINALS_SHARE = 0.4, 0.35, 0.08
+_DEFAULTS_SHARE, _RACE_SHARE, _FINALS_SHARE = 0.4, 0.7, 0.15
 # Shares of a model's time below which a function is not searched; the generic space is slow.
 _NEGLIGIBLE, _NEGLIGIBLE_FOR_GENERIC = 0.002, 0.02
 _AT_THE_LIMIT = 0.97  # of the device's peak
@@ -60,6 +60,8 @@ class Tuner:
         with suppress(OutOfTime):
             while not self._budget.is_spent and self._next_round():
                 self._show()
+        for contest in self._contests:
+            contest.close()
         verdicts: list[str] = []
         with suppress(OutOfTime):
             seconds = min(self._finals_seconds, self._budget.seconds_left)
@@ -205,6 +207,7 @@ class Tuner:
                         self._trials.fail(candidate, failure_kind(result), str(result))
                     if contest.leader in candidates:
                         contest.leader = contest.champion = None
+                    contest.contenders = {}
 
     def _learn(self, contest: Contest, heat: list[Candidate], race: Race, index: int) -> None:
         """A candidate's time is its ratio to the leader, times the leader's: a machine drifts."""
@@ -213,20 +216,22 @@ class Tuner:
             leader.seconds = leader.seconds if leader.task.best else record.seconds or 0
         else:
             leader.seconds = contest.seconds / contest.calls
-        leader.task.best = leader
+        leader.task.best = leader.task.best or leader
         self._keep(leader, 0, race.is_disturbed)
+        turns = {}
         for entrant, candidate in enumerate(heat[1:], start=1):
-            gain, task = race.gain(index, entrant), candidate.task
-            candidate.seconds = leader.seconds / gain.ratio
-            own_gain = math.log(task.best.seconds / candidate.seconds) if task.best else 0
-            self._keep(candidate, gain.mean if task is leader.task else own_gain, race.is_disturbed)
-            wins = gain.is_likely and not (
-                race.is_disturbed or race.loses_at_a_size(index, entrant)
-            )
-            if task.best is None or (own_gain > 0 and (wins or task is not leader.task)):
-                task.best, task.trials_since_gain = candidate, 0
-            if wins and contest.leader and candidate.seconds < contest.leader.seconds:
-                contest.leader = task.best = candidate
+            task, seconds = candidate.task, leader.seconds / race.gain(index, entrant).ratio
+            candidate.seconds, best = seconds, task.best or candidate
+            if candidate not in contest.contenders:
+                self._keep(candidate, math.log(best.seconds / seconds), race.is_disturbed)
+            if best is candidate or (task is not leader.task and seconds < best.seconds):
+                task.improve_to(candidate)
+            if not (race.is_disturbed or race.loses_at_a_size(index, entrant)):
+                turns[candidate] = race.turns(index, entrant)
+        if not race.is_disturbed:
+            contest.weigh(turns)
+        for candidate in {c.task: c for c in (contest.leader, contest.favourite) if c}.values():
+            candidate.task.improve_to(candidate)
 
     def _keep(self, candidate: Candidate, gain: float, is_disturbed: bool) -> None:
         if candidate.task.record_of(candidate) is None:

@@ -103,5 +103,5 @@ def test_doctor(schedlib):
 @pytest.mark.long
 def test_demo(schedlib):
     output = schedlib("demo", "--time-budget", 12)
-    for part in ("unscheduled", "default", "tuned", "reloaded", "NumPy", "All answers match"):
+    for part in ("unscheduled", "built-in", "tune, own", "load_tuning", "All answers match"):
         assert part in output

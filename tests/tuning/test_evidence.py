@@ -13,6 +13,7 @@ from schedlib import SchedlibWarning
 from schedlib.database.work_dir import WorkDir
 from schedlib.tuning import device, racing
 from schedlib.tuning.budget import OutOfTime
+from schedlib.tuning.contest import Contest
 from schedlib.tuning.evidence import Gain
 from schedlib.tuning.racing import Race
 from schedlib.tuning.runners import LocalRunner
@@ -45,6 +46,16 @@ def test_noise_seldom_passes_for_a_gain_and_seldom_hides_one():
         )
 
     assert wins(1) < 0.04 and wins(1.02) < 0.004 and wins(0.92) > 0.9
+
+
+def test_turns_are_pooled_until_they_decide():
+    random, contest = np.random.default_rng(0), Contest([], leader="default")
+    noise = {"faster": 0.06, "slower": -0.2}
+    contest.weigh({name: random.normal(gain, 0.1, 4) for name, gain in noise.items()})
+    assert contest.heat() == ["default", "faster"]
+    for _ in range(10):
+        contest.weigh({name: random.normal(0.06, 0.1, 4) for name in contest.contenders})
+    assert contest.heat() == ["faster"]
 
 
 def test_sizes_count_alike_and_a_loss_at_one_shows():
