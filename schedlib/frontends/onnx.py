@@ -3,10 +3,11 @@
 import contextlib
 import io
 import math
+import os
 import re
 import warnings
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -69,14 +70,12 @@ class OnnxModel:
         return list(zip(*columns, strict=True))
 
 
-def load_onnx(path: Path, shape_options: Sequence[str]) -> OnnxModel:
-    model = _read(path)
-    from onnx.helper import tensor_dtype_to_np_dtype
-    from tvm.relax.frontend.onnx import from_onnx
+def from_onnx(model: Any, shapes: Mapping[str, Sequence[int | str]] | None = None) -> ir.IRModule:
+    """Import an ONNX file or `ModelProto`. Open dimensions stay symbolic."""
+    proto = _read(Path(model)) if isinstance(model, str | os.PathLike) else model
+    from tvm.relax.frontend.onnx import from_onnx as convert
 
-    weights = {tensor.name for tensor in model.graph.initializer}
-    inputs = {i.name: i.type.tensor_type for i in model.graph.input if i.name not in weights}
-    shapes = _shapes(inputs, dict(map(_parse_shape, shape_options)))
+    shapes = {name: list(shape) for name, shape in (shapes or {}).items()}
     names = {extent for shape in shapes.values() for extent in shape if isinstance(extent, str)}
     symbols = {name: tirx.Var(name, "int64") for name in names}
     sizes = {name: [symbols.get(e, e) for e in shape] for name, shape in shapes.items()}  # type: ignore[arg-type]
@@ -84,13 +83,27 @@ def load_onnx(path: Path, shape_options: Sequence[str]) -> OnnxModel:
     try:
         with warnings.catch_warnings(), contextlib.redirect_stdout(chatter):
             warnings.simplefilter("ignore")
-            mod = from_onnx(model, sizes)
+            mod = convert(proto, sizes)
     except Exception as error:
         operator = re.search(r"Error converting operator (\w+)", chatter.getvalue())
         where = f"the operator {operator[1]} in " if operator else ""
-        raise SchedlibError(f"TVM cannot import {where}{path}: {summarize(error)}") from error
+        raise SchedlibError(f"TVM cannot import {where}the model: {summarize(error)}") from error
+    weights = {tensor.name for tensor in proto.graph.initializer}
+    inputs = [i.name for i in proto.graph.input if i.name not in weights]
+    main = mod["main"].with_attr("schedlib.input_names", inputs)
+    mod["main"] = main.with_attr("schedlib.output_names", [o.name for o in proto.graph.output])
+    return mod
+
+
+def load_onnx(path: Path, shape_options: Sequence[str]) -> OnnxModel:
+    model = _read(path)
+    from onnx.helper import tensor_dtype_to_np_dtype
+
+    weights = {tensor.name for tensor in model.graph.initializer}
+    inputs = {i.name: i.type.tensor_type for i in model.graph.input if i.name not in weights}
+    shapes = _shapes(inputs, dict(map(_parse_shape, shape_options)))
     dtypes = {name: tensor_dtype_to_np_dtype(tensor.elem_type) for name, tensor in inputs.items()}
-    return OnnxModel(path, mod, shapes, dtypes)
+    return OnnxModel(path, from_onnx(model, shapes), shapes, dtypes)
 
 
 def _read(path: Path) -> Any:
