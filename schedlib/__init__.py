@@ -16,10 +16,13 @@ from schedlib.api import (
     verify,
 )
 from schedlib.base.errors import DoesNotFit, SchedlibError, SchedlibWarning
+from schedlib.frontends.onnx import from_onnx
+from schedlib.frontends.torch import from_torch
 from schedlib.intrinsics import register_intrinsics
 from schedlib.pipeline.report import Report, explain
 from schedlib.quantization import QConfig, quantize
 from schedlib.rules.registry import register_schedule
+from schedlib.runtime.model import Model, load
 from schedlib.schedules.knobs import Knobs
 from schedlib.target.resolve import resolve_target
 
@@ -27,6 +30,7 @@ __version__ = "0.1.0"
 __all__ = [
     "DoesNotFit",
     "Knobs",
+    "Model",
     "QConfig",
     "Report",
     "SchedlibError",
@@ -35,6 +39,9 @@ __all__ = [
     "builder",
     "compile",
     "explain",
+    "from_onnx",
+    "from_torch",
+    "load",
     "load_tuning",
     "ops",
     "prepare",

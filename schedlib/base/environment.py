@@ -11,6 +11,10 @@ from packaging.specifiers import SpecifierSet
 from schedlib.base.errors import SchedlibError
 
 REQUIRED = {"apache-tvm": ">=0.27.0.post1,<0.28", "apache-tvm-ffi": ">=0.1.14.post0,<0.1.15"}
+# Read now, since TVM narrows the mask of a thread that runs a kernel.
+CPUS = sorted(
+    os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+)
 
 
 class UnusableInstall(SchedlibError, ImportError):
@@ -36,24 +40,26 @@ def usable_cores() -> int:
         return psutil.cpu_count(logical=False) or 1
     cores = {
         read_setting(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu
-        for cpu in os.sched_getaffinity(0)
+        for cpu in CPUS
     }
-    return min(len(cores), _cpu_quota() or len(cores))
+    return min(len(cores), cpu_quota() or len(cores))
 
 
 def thread_count() -> int:
     """The threads that compiled code runs on in this process."""
-    chosen = os.environ.get("TVM_NUM_THREADS", "")
-    return max(int(chosen), 1) if chosen.isdigit() else usable_cores()
+    for name in ("TVM_NUM_THREADS", "OMP_NUM_THREADS"):
+        chosen = os.environ.get(name, "").partition(",")[0].strip()  # OpenMP takes a list.
+        if chosen.isdecimal():
+            return max(int(chosen), 1)
+    return usable_cores()
 
 
 def use_all_cores() -> None:
     """TVM's runtime assumes that half of all x86 CPUs are hyperthreads, and leaves them idle."""
-    cores = usable_cores()
-    if not os.environ.get("TVM_NUM_THREADS"):
-        os.environ["TVM_NUM_THREADS"] = str(cores)
-    if cores != os.cpu_count():
-        # TVM would pin its threads to CPUs 0..n, which may be siblings or outside our mask.
+    os.environ["TVM_NUM_THREADS"] = str(threads := thread_count())
+    if not threads == usable_cores() == os.cpu_count():
+        # TVM would pin its threads to CPUs 0..n, which may be siblings, outside our mask, or
+        # where every other such process is.
         os.environ.setdefault("TVM_BIND_THREADS", "0")
 
 
@@ -73,10 +79,23 @@ def read_setting(path: str | Path) -> str:
         return ""
 
 
-def _cpu_quota() -> int | None:
-    quota, _, period = read_setting("/sys/fs/cgroup/cpu.max").partition(" ")
-    quota = quota or read_setting("/sys/fs/cgroup/cpu/cpu.cfs_quota_us")
-    period = period or read_setting("/sys/fs/cgroup/cpu/cpu.cfs_period_us")
+def cpu_quota(root: Path = Path("/")) -> int | None:
+    """In whole CPUs: the tightest quota on this process's cgroup, or on any above it."""
+    mount = root / "sys/fs/cgroup"
+    folders = {mount, mount / "cpu"}
+    for line in read_setting(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            own = Path(group.lstrip("/"))
+            top = mount / "cpu" if controllers else mount
+            folders |= {top / level for level in (own, *own.parents)}
+    return min(filter(None, map(_quota_of, folders)), default=None)
+
+
+def _quota_of(cgroup: Path) -> int | None:
+    quota, _, period = read_setting(cgroup / "cpu.max").partition(" ")
+    quota = quota or read_setting(cgroup / "cpu.cfs_quota_us")
+    period = period or read_setting(cgroup / "cpu.cfs_period_us")
     return math.ceil(int(quota) / int(period)) if quota.isdigit() and period.isdigit() else None
 
 

@@ -7,6 +7,7 @@ from tvm import ir, relax, s_tir
 
 # Runtime functions, by name, since a board's are looked up over RPC.
 COUNT_THREADS, SET_THREADS = "runtime.NumThreads", "runtime.config_threadpool"
+RELEASE_MEMORY = "vm.builtin.memory_manager.clear"
 
 
 def host_cpu_features() -> dict[str, bool]:

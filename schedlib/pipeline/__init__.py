@@ -9,17 +9,18 @@ from schedlib import graph
 from schedlib.analysis.tunability import check_shapes
 from schedlib.base.errors import TVM_ERRORS, SchedlibError, summarize, warn
 from schedlib.base.options import AUTO, Options
+from schedlib.base.terminal import step
 from schedlib.base.text import some_of
 from schedlib.database.work_dir import WorkDir
 from schedlib.graph.call_sites import count_calls
 from schedlib.graph.chains import merge_calls
 from schedlib.pipeline.fallbacks import Finished, finish_or_fall_back
 from schedlib.pipeline.forms import alternatives, if_faster
+from schedlib.pipeline.library import build_library
 from schedlib.pipeline.modules import select, unscheduled_only, with_functions
 from schedlib.pipeline.outcomes import Loader, Outcome, Subject, by_default
 from schedlib.pipeline.weights import with_constants_ready
 from schedlib.rules.registry import check_asked, find_schedulers
-from schedlib.target.build import build_module
 from schedlib.target.resolve import target_key
 
 
@@ -106,19 +107,24 @@ class Pipeline:
         self.warn(finished)
         return self._assembled(finished)
 
+    @step("compiling")
     def build(self) -> tuple[tvm.runtime.Executable, ir.IRModule]:
         """Only if the whole fails is each function built alone, to find which needs less."""
         try:
             mod = self._assembled(finished := self.finish())
-            executable = build_module(mod, self.options.target, self.options.vector_math)
+            executable = self._built(mod, finished)
         except TVM_ERRORS:
             try:
                 mod = self._assembled(finished := self.finish(prove_builds=True))
-                executable = build_module(mod, self.options.target, self.options.vector_math)
+                executable = self._built(mod, finished)
             except TVM_ERRORS as error:
                 raise SchedlibError(f"TVM cannot build this module: {summarize(error)}") from error
         self.warn(finished)
         return executable, mod
+
+    def _built(self, mod: ir.IRModule, done: Mapping[str, Finished]) -> tvm.runtime.Executable:
+        originals = {name: finished.outcome.subject.func for name, finished in done.items()}
+        return build_library(mod, originals, self.options)
 
     def warn(self, finished: Mapping[str, Finished]) -> None:
         slow = [f"{name}: {f.outcome.row.reason}" for name, f in finished.items() if f.is_slow]

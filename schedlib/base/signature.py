@@ -1,0 +1,6 @@
+"""The attributes of `main` in which an importer says what Relax's types cannot."""
+
+INPUT_NAMES, OUTPUT_NAMES = "schedlib.input_names", "schedlib.output_names"
+# For an open dimension's name: [least] or [least, most]. TVM's own attribute for the most would
+# also have it allocate every tensor at that size.
+LIMITS = "schedlib.limits"

@@ -1,0 +1,24 @@
+"""PyTorch models in. This file alone imports without PyTorch."""
+
+import importlib.util
+from typing import Any
+
+from tvm import ir
+
+from schedlib.base.errors import SchedlibError
+from schedlib.base.terminal import step
+
+
+def from_torch(model: Any, example: Any = None, *, dynamic_shapes: Any = None) -> ir.IRModule:
+    """Import a `Module`, an `ExportedProgram` or a .pt2 file, with its weights as constants.
+
+    A `Module` is exported on `example`: a tensor, a tuple of arguments, or a dict of them by name.
+    `dynamic_shapes` is `torch.export`'s, and those dimensions stay symbolic.
+    """
+    if importlib.util.find_spec("torch") is None:
+        raise SchedlibError("Reading PyTorch models needs the torch package: pip install torch")
+    from schedlib.frontends.torch.importer import import_program
+    from schedlib.frontends.torch.programs import as_program
+
+    with step("importing"):
+        return import_program(as_program(model, example, dynamic_shapes))

@@ -1,0 +1,327 @@
+"""TVM's importer, with our table, and each result checked against the type that PyTorch inferred."""
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+import tvm
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+from tvm import ir, relax, sym
+from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
+
+from schedlib.base import signature
+from schedlib.base.errors import TVM_ERRORS, SchedlibError, summarize
+from schedlib.frontends.torch import arithmetic, layers, movement  # noqa: F401 - They fill the table.
+from schedlib.frontends.torch.programs import decomposed
+from schedlib.frontends.torch.sizes import SYMBOLIC, Sizes
+from schedlib.frontends.torch.table import CONVERTERS, TVMS_OWN, Emitter, dims, dtype_name
+from schedlib.graph.rewriter import shape_of
+
+_KNOWN = {*CONVERTERS, *TVMS_OWN}
+# About types, which are fixed here, or sizes that depend on the data, which are refused.
+_HINTS = ("_assert_tensor_metadata.default", "sym_constrain_range_for_size.default")
+_DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()  # noqa: SIM905
+_MOST_GROWTH = 2**16  # elements that folding may add to the constants, for one operator
+
+
+def import_program(program: ExportedProgram) -> ir.IRModule:
+    """Decomposing traces the whole model again, so it is left out where nothing needs it."""
+    if not all(map(_is_ready, program.graph.nodes)):
+        program = decomposed(program, _KNOWN)
+    specs = program.graph_signature.output_specs
+    if changed := [str(spec.target) for spec in specs if spec.kind != OutputKind.USER_OUTPUT]:
+        raise SchedlibError(
+            f"The model changes {', '.join(changed[:3])} in place, and a compiled one keeps no "
+            "state. Call eval() first, and leave the inputs as they are."
+        )
+    return _Importer(program).module()
+
+
+def _is_ready(node: fx.Node) -> bool:
+    is_size = isinstance(node.meta.get("val"), SYMBOLIC)
+    return node.op != "call_function" or is_size or _name(node) in (*_KNOWN, *_HINTS, "getitem")
+
+
+def _name(node: fx.Node) -> str:
+    """A user's own operator may be called as one of PyTorch's is."""
+    space = getattr(node.target, "namespace", "aten")
+    return node.target.__name__ if space == "aten" else f"{space}.{node.target.__name__}"
+
+
+@dataclass(frozen=True)
+class _Missing:
+    """A value that we do not compute. That is a fault only if something reads it."""
+
+    what: str
+
+
+class _Importer(ExportedProgramImporter):
+    def __init__(self, program: ExportedProgram):
+        super().__init__()
+        self.block_builder = relax.BlockBuilder()
+        self._program, self._sizes = program, Sizes(program)
+        self._fixed: dict[fx.Node, Any] = {}  # PyTorch's values, where no input affects them
+        self._copies: dict[Any, ir.Expr] = {}
+        self._memo: dict[Any, Any] = {}
+        self._faults: dict[str, None] = {}
+
+    def module(self) -> ir.IRModule:
+        builder, params = self.block_builder, self._declare_inputs()
+        attributes = {signature.INPUT_NAMES: [p.name for p in params]}
+        with builder.function("main", params, attributes):
+            with builder.dataflow():
+                self._match_derived_sizes()
+                for node in self._program.graph.nodes:
+                    if node.op == "call_function":
+                        self._visit(node)
+                names, results = self._results()
+                result = builder.emit_output(results[0] if len(results) == 1 else ir.Tuple(results))
+            builder.emit_func_output(result)
+        if self._faults:
+            raise SchedlibError(
+                f"Cannot import these parts of the model: {'; '.join(self._faults)}."
+            )
+        mod = builder.get()
+        main = relax.analysis.remove_all_unused(mod["main"])
+        mod["main"] = main.with_attr(
+            {signature.OUTPUT_NAMES: names, signature.LIMITS: self._sizes.limits}
+        )
+        return mod
+
+    def _declare_inputs(self) -> list[ir.Var]:
+        program, params = self._program, []
+        weights = {**program.state_dict, **program.constants}
+        nodes = program.graph.find_nodes(op="placeholder")
+        for node, spec in zip(nodes, program.graph_signature.input_specs, strict=True):
+            example = node.meta.get("val")
+            if spec.kind != InputKind.USER_INPUT:
+                self._fixed[node] = weights.get(spec.target)
+            elif isinstance(example, torch.Tensor) and dtype_name(example.dtype) in _DTYPES:
+                shape = [self._sizes.of(size) for size in self._sizes.declare(example.shape)]
+                params.append(
+                    relax.Var(node.name, relax.TensorType(shape, dtype_name(example.dtype)))
+                )
+                self.env[node] = params[-1]
+            elif isinstance(example, (torch.Tensor, *SYMBOLIC)):
+                kind = getattr(example, "dtype", "a number that varies")
+                raise SchedlibError(f"Input {node.name!r} is {kind}, which cannot be imported.")
+            else:  # The export holds for this value alone.
+                self._fixed[node] = getattr(spec.arg, "value", example)
+        return params
+
+    def _match_derived_sizes(self) -> None:
+        """An input of 4·n rows is taken with any number, and then checked and seen as 4·n."""
+        derived = {var for var, _ in self._sizes.derived()}
+        for node, param in list(self.env.items()):
+            if derived & set(shape_of(param) or []):
+                ty = relax.TensorType(self._sizes.shape(node.meta["val"]), param.ty.dtype)
+                self.env[node] = self.block_builder.match_cast(param, ty)
+
+    def _visit(self, node: fx.Node) -> None:
+        name, example = _name(node), node.meta.get("val")
+        try:
+            if isinstance(example, SYMBOLIC):
+                self._note_size(node, example)
+            elif name in _HINTS or self._fold(node):
+                return
+            elif node.target is operator.getitem:
+                self.env[node] = self._item_of(*node.args)
+            elif name in _KNOWN:
+                self.env[node] = self._converted(node, name)
+            else:
+                self._refuse(node, name)
+        except (SchedlibError, *TVM_ERRORS) as error:
+            self._refuse(node, f"{name} ({summarize(error).rstrip('.')})")
+
+    def _note_size(self, node: fx.Node, example: Any) -> None:
+        size = self._sizes.of(example)
+        (self.env if isinstance(size, ir.Expr) else self._fixed)[node] = size
+
+    def _refuse(self, node: fx.Node, fault: str) -> None:
+        """Go on with a stand-in, so that one error can list every fault."""
+        if (
+            not any(isinstance(self.env.get(n), _Missing) for n in node.all_input_nodes)
+            or "(" not in fault
+        ):
+            self._faults[fault] = None
+        self.env[node] = _Missing(fault)
+        if isinstance(example := node.meta.get("val"), torch.Tensor) and self._sizes.knows(example):
+            zeros = relax.op.zeros(self._sizes.shape(example), "float32")
+            if dtype_name(example.dtype) in _DTYPES:
+                self.env[node] = self.block_builder.emit(zeros.astype(dtype_name(example.dtype)))
+
+    def _item_of(self, source: fx.Node, position: int) -> Any:
+        items = self.env[source]
+        if isinstance(items, _Missing):
+            return items
+        if position >= len(items):
+            raise SchedlibError(f"result {position + 1} of {_name(source)}")
+        return items[position]
+
+    def _fold(self, node: fx.Node) -> bool:
+        """Let PyTorch compute what no input affects, unless that is random or bloats the model."""
+        sources, target = node.all_input_nodes, node.target
+        is_pure = target is operator.getitem or (
+            getattr(target, "namespace", "") == "aten"
+            and (torch.Tag.nondeterministic_seeded not in target.tags)
+        )
+        if not is_pure or not all(source in self._fixed for source in sources):
+            return False
+        if (
+            _elements(node.meta.get("val"))
+            > _MOST_GROWTH + _elements([self._fixed[s] for s in sources])
+            and _name(node) in _KNOWN
+        ):
+            return False
+        arguments, keywords = fx.node.map_arg((node.args, node.kwargs), self._fixed.get)
+        with torch.no_grad():
+            self._fixed[node] = target(*arguments, **keywords)
+        return True
+
+    def _converted(self, node: fx.Node, name: str) -> Any:
+        arguments, keywords = _by_schema(node)
+        examples = [e for e in pytree.tree_leaves(node.meta["val"]) if e is not None]
+        values = pytree.tree_map_only(fx.Node, self._value, (arguments, keywords))
+        if any(isinstance(value, _Missing) for value in pytree.tree_leaves(values)):
+            return _Missing(name)
+        if not examples:
+            return []
+        if (dtype := dtype_name(examples[0].dtype)) not in _DTYPES:
+            raise SchedlibError(f"a result of {dtype}")
+        emit = Emitter(
+            self.block_builder,
+            self._sizes.shape(examples[0]),
+            dtype,
+            _promoted(arguments) or dtype,
+            self._memo,
+        )
+        if name in CONVERTERS:
+            result = CONVERTERS[name](emit, *values[0], **values[1])
+        else:
+            call = SimpleNamespace(
+                target=node.target, args=arguments, kwargs=keywords, meta=node.meta
+            )
+            result = self._from_tvm(emit, name, call)
+        is_many = isinstance(node.meta["val"], tuple | list)
+        results = result if isinstance(result, list) else [result]
+        checked = [self._checked(emit, *pair) for pair in zip(results, examples, strict=False)]
+        return checked if is_many else checked[0]
+
+    def _from_tvm(self, emit: Emitter, name: str, call: Any) -> Any:
+        if "conv" in name and emit.dtype == "float64":
+            raise SchedlibError("float64")
+        result = emit(self.convert_map[name](call))
+        if isinstance(result.ty, relax.TupleType):
+            return [emit(result[position]) for position in range(len(result.ty.fields))]
+        return result
+
+    def _checked(self, emit: Emitter, value: ir.Expr, example: torch.Tensor) -> ir.Expr:
+        """In PyTorch's own terms for its shape, so that no later operator must prove them equal."""
+        value, shape = (
+            emit.tensor(emit(value), dtype_name(example.dtype)),
+            self._sizes.shape(example),
+        )
+        if shape_of(value) is not None:
+            if emit.has_shape(value, shape):
+                return value
+            pairs = list(zip(dims(value), shape, strict=False))
+            if value.ty.ndim != len(shape) or any(
+                type(a) is type(b) is int and a != b for a, b in pairs
+            ):
+                raise SchedlibError(f"TVM gives the shape {dims(value)} for {shape}")
+            if all(
+                sym.Analyzer().can_prove_equal(a, b)
+                for a, b in zip(shape_of(value), relax.ShapeExpr(shape).values, strict=True)
+            ):
+                return value
+        return self.block_builder.match_cast(value, relax.TensorType(shape, value.ty.dtype))
+
+    def _value(self, node: fx.Node) -> Any:
+        if node not in self.env:
+            self.env[node] = pytree.tree_map_only(torch.Tensor, self._constant, self._fixed[node])
+        return self.env[node]
+
+    def _constant(self, tensor: torch.Tensor) -> ir.Expr:
+        """A copy, so that training on does not change the module. Tied weights share one."""
+        if (dtype := dtype_name(tensor.dtype)) not in _DTYPES or tensor.is_meta:
+            raise SchedlibError(f"a weight of {dtype} on the device {tensor.device}")
+        tensor = tensor.detach().to_dense().cpu()
+        key = (tensor.const_data_ptr(), tensor.shape, tensor.stride(), dtype)
+        if key not in self._copies:
+            copy = tvm.runtime.empty(tuple(tensor.shape), dtype)
+            torch.from_dlpack(copy).copy_(tensor)
+            self._copies[key] = relax.const(copy, dtype)
+            self._memo[key] = tensor  # While it lives, no other has its address.
+        return self._copies[key]
+
+    def _results(self) -> tuple[list[str], list[ir.Expr]]:
+        """An output that is None is left out."""
+        names, results = [], []
+        (nodes,) = self._program.graph.output_node().args
+        for name, node in zip(_output_names(self._program), nodes, strict=True):
+            value = self._value(node) if isinstance(node, fx.Node) else node
+            if value is None or isinstance(value, _Missing):
+                continue
+            if not isinstance(getattr(value, "ty", None), relax.TensorType):
+                self._faults[f"the output {name}, which is not a tensor"] = None
+                continue
+            names.append(name)
+            results.append(value)
+        if not results and not self._faults:
+            raise SchedlibError("The model returns no tensor.")
+        return names, results
+
+
+def _by_schema(node: fx.Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Every argument, with its default if it was left out, and by position unless it cannot be."""
+    arguments, keywords = list(node.args), {}
+    for parameter in node.target._schema.arguments[len(arguments) :]:
+        value = node.kwargs.get(parameter.name, parameter.default_value)
+        if parameter.kwarg_only:
+            keywords[parameter.name] = value
+        else:
+            arguments.append(value)
+    return tuple(arguments), keywords
+
+
+def _promoted(arguments: tuple[Any, ...]) -> str | None:
+    stand_ins = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
+    pair = [a.meta.get("val") if isinstance(a, fx.Node) else a for a in arguments[:2]]
+    pair = [
+        torch.empty([1] * min(x.ndim, 1), dtype=x.dtype)
+        if isinstance(x, torch.Tensor)
+        else stand_ins.get(type(x), x)
+        for x in pair
+    ]
+    is_pair = len(pair) == 2 and all(isinstance(x, torch.Tensor | int | float) for x in pair)
+    return dtype_name(torch.result_type(*pair)) if is_pair else None
+
+
+def _elements(value: Any) -> float:
+    sizes = [leaf.numel() for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    return sum(size if isinstance(size, int) else np.inf for size in sizes)
+
+
+def _output_names(program: ExportedProgram) -> Iterator[str]:
+    """A dict's keys, as in Hugging Face's results; else positions."""
+
+    def paths(spec: Any) -> Iterator[list[str]]:
+        if spec.is_leaf():
+            yield []
+        children = spec.children()
+        is_keyed = isinstance(spec.context, list) and len(spec.context) == len(children)
+        for key, child in zip(
+            spec.context if is_keyed else range(len(children)), children, strict=True
+        ):
+            yield from ([key, *path] for path in paths(child))
+
+    for position, path in enumerate(paths(program.call_spec.out_spec)):
+        is_named = bool(path) and isinstance(path[0], str)
+        yield ".".join(map(str, path)) if is_named else f"output_{position}"

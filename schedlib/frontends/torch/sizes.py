@@ -1,0 +1,121 @@
+"""PyTorch's symbolic sizes as TVM's expressions."""
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from tvm import ir, tirx
+
+from schedlib.base.errors import SchedlibError
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_AXIS_NAMES = ("batch", "length")
+
+
+def _real(value: ir.Expr) -> ir.Expr:
+    return value.astype("float64")
+
+
+def _folding(combine: Callable[..., ir.Expr]) -> Callable[..., ir.Expr]:
+    return lambda *terms: reduce(combine, terms)
+
+
+# By the names of sympy's classes, and of PyTorch's own.
+_FUNCTIONS: dict[str, Callable[..., ir.Expr]] = {
+    "Add": _folding(operator.add),
+    "Mul": _folding(operator.mul),
+    "Min": _folding(tirx.min),
+    "Max": _folding(tirx.max),
+    "FloorDiv": tirx.floordiv,
+    "CleanDiv": tirx.floordiv,
+    "Mod": tirx.floormod,
+    "PythonMod": tirx.floormod,
+    "Identity": lambda x: x,
+    "ToFloat": _real,
+    "IntTrueDiv": lambda a, b: _real(a) / _real(b),
+    "FloatTrueDiv": lambda a, b: _real(a) / _real(b),
+    "FloatPow": lambda a, b: tirx.power(_real(a), _real(b)),
+    "OpaqueUnaryFn_sqrt": lambda x: tirx.sqrt(_real(x)),
+    "TruncToInt": lambda x: x.astype("int64"),
+    "FloorToInt": lambda x: tirx.floor(x).astype("int64"),
+    "CeilToInt": lambda x: tirx.ceil(x).astype("int64"),
+}
+
+
+class Sizes:
+    """One variable for each of PyTorch's symbols. Every shape in the graph is written in them."""
+
+    def __init__(self, program: ExportedProgram):
+        self._ranges = program.range_constraints
+        self._variables: dict[sympy.Expr, ir.Var] = {}
+        self.limits: dict[str, list[int]] = {}
+
+    def declare(self, shape: Sequence[Any]) -> list[Any]:
+        """An input's shape. PyTorch forgets the names of its dimensions, so they go by position."""
+        for axis, size in enumerate(shape):
+            expr = size.node.expr if isinstance(size, torch.SymInt) else None
+            if expr is not None and expr.free_symbols and expr not in self._variables:
+                stem = _AXIS_NAMES[axis] if axis < len(_AXIS_NAMES) else "size"
+                name = f"{stem}_{len(self.limits)}" if stem in self.limits else stem
+                self._variables[expr] = tirx.Var(name, "int64")
+                self.limits[name] = self._limits_of(expr)
+        return [
+            self._variables.get(s.node.expr, s) if isinstance(s, torch.SymInt) else s for s in shape
+        ]
+
+    def derived(self) -> list[tuple[ir.Var, sympy.Expr]]:
+        """The inputs' dimensions that are functions of another size, such as 4·n or n + 1."""
+        return [(var, expr) for expr, var in self._variables.items() if not expr.is_Symbol]
+
+    def of(self, value: Any) -> Any:
+        if not isinstance(value, SYMBOLIC):
+            return value
+        expr = value.node.expr
+        if isinstance(value, torch.SymBool):
+            if expr.free_symbols:
+                raise SchedlibError("a condition on a size")
+            return bool(expr)
+        if not expr.free_symbols:
+            return int(expr) if isinstance(value, torch.SymInt) else float(expr)
+        return self.expression(expr)
+
+    def shape(self, tensor: torch.Tensor) -> list[Any]:
+        return [self.of(size) for size in tensor.shape]
+
+    def knows(self, tensor: torch.Tensor) -> bool:
+        """Whether its shape follows from those of the inputs."""
+        sizes = [size.node.expr for size in tensor.shape if isinstance(size, torch.SymInt)]
+        return all(
+            size.is_polynomial() and size.free_symbols <= set(self._variables) for size in sizes
+        )
+
+    def expression(self, expr: sympy.Expr) -> ir.Expr:
+        if expr.is_Integer:
+            return tirx.const(int(expr), "int64")
+        if expr.is_Number:
+            return tirx.const(float(expr), "float64")
+        if expr.is_Symbol:
+            return self._variables[expr] if expr in self._variables else self._solved(expr)
+        if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
+            return reduce(operator.mul, [self.expression(expr.base)] * int(expr.exp))
+        if (function := _FUNCTIONS.get(type(expr).__name__)) is None:
+            raise SchedlibError(f"the size {expr}")
+        return function(*map(self.expression, expr.args))
+
+    def _solved(self, symbol: sympy.Symbol) -> ir.Expr:
+        """PyTorch's derived dimensions are all of the form a·n + b."""
+        for var, expr in self.derived():
+            if expr.free_symbols == {symbol} and expr.is_polynomial() and sympy.degree(expr) == 1:
+                return (var - int(expr.subs(symbol, 0))) // int(expr.coeff(symbol))
+        raise SchedlibError("a size that depends on the data")
+
+    def _limits_of(self, expr: sympy.Expr) -> list[int]:
+        """A least size of 2 is only PyTorch's way to keep 0 and 1 from being special."""
+        if (bounds := self._ranges.get(expr)) is None:
+            return [0]
+        least = int(bounds.lower) if bounds.lower > 2 and expr.is_Symbol else 0
+        return [least, int(bounds.upper)] if isinstance(bounds.upper, sympy.Integer) else [least]

@@ -1,0 +1,235 @@
+"""`load`, and the `Model` that it gives."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm.runtime import Device, Executable, Tensor
+from tvm.runtime.vm import VirtualMachine
+
+from schedlib.base import ffi
+from schedlib.base.environment import thread_count
+from schedlib.base.errors import TVM_ERRORS, SchedlibError, summarize
+from schedlib.pipeline.manifest import FUNCTION, Manifest, TensorSpec
+from schedlib.runtime.tensors import as_array, as_tensor
+from schedlib.runtime.threads import checked_count, run_on
+from schedlib.target.features import lacking
+
+# TVM keeps every block that it has used, by size, so each new length would add to its memory.
+_SHAPES_KEPT = 8
+
+
+def load(
+    library: str | os.PathLike[str] | Executable,
+    *,
+    threads: int | None = None,
+    device: str | Device | None = None,
+) -> "Model":
+    """Open what `compile` built, or a file that it was exported to.
+
+    `threads` defaults to the process's count, and `device` to the first of the library's kind.
+    """
+    return Model(library, threads=threads, device=device)
+
+
+class Model:
+    """A compiled model that checks its inputs. Any number of threads may call it."""
+
+    def __init__(
+        self,
+        library: str | os.PathLike[str] | Executable,
+        *,
+        threads: int | None = None,
+        device: str | Device | None = None,
+    ):
+        self._threads = thread_count() if threads is None else checked_count(threads)
+        label = "This executable" if isinstance(library, Executable) else str(library)
+        self._module = _open(library)
+        self._manifest = _manifest_of(self._module, label)
+        if missing := lacking(self._manifest.features):
+            raise SchedlibError(
+                f"{label} was built for instructions that this CPU lacks: {', '.join(missing)}. "
+                "Compile it for this CPU."
+            )
+        if others := [spec.name for spec in self.inputs + self.outputs if spec.dtype is None]:
+            raise SchedlibError(f"A Model takes and gives tensors, and {others[0]!r} is not one.")
+        self._device = _device_for(self._manifest.device_type, device)
+        self._specs = self.inputs
+        self._names = dict.fromkeys(spec.name for spec in self._specs).keys()
+        self._accepted: set[tuple[Any, ...]] = set()
+        self._idle = [self._new_main()]  # A virtual machine serves one call at a time.
+
+    @property
+    def inputs(self) -> list[TensorSpec]:
+        """The `name`, `shape` and `dtype` of each. A string in a shape is an open dimension."""
+        return list(self._manifest.inputs)
+
+    @property
+    def outputs(self) -> list[TensorSpec]:
+        return list(self._manifest.outputs)
+
+    def run(self, feed: Mapping[str, Any]) -> list[np.ndarray]:
+        """The outputs, for arrays or DLPack tensors that are given by name."""
+        if not isinstance(feed, Mapping):
+            raise SchedlibError(f"feed must map names to arrays, not be a {type(feed).__name__}.")
+        if feed.keys() != self._names:
+            unknown = [name for name in feed if name not in self._names]
+            missing = [name for name in self._names if name not in feed]
+            fault = (
+                f"There is no input {unknown[0]!r}"
+                if unknown
+                else f"Input {missing[0]!r} is missing"
+            )
+            raise SchedlibError(f"{fault}. The model takes: {', '.join(self._names)}.")
+        return self(*[feed[spec.name] for spec in self._specs])
+
+    def __call__(self, *arrays: Any) -> list[np.ndarray]:
+        """The same, for inputs in order."""
+        return [as_array(*result) for result in run_tensors(self, arrays)]
+
+    def __repr__(self) -> str:
+        def listed(specs: list[TensorSpec]) -> str:
+            return ", ".join(f"{s.name}: {s.dtype}{list(s.shape or [])}" for s in specs)
+
+        return f"Model({listed(self.inputs)}) -> {listed(self.outputs)}"
+
+    def _new_main(self) -> tvm_ffi.Function:
+        return VirtualMachine(self._module, self._device)["main"]
+
+    def _accept(self, tensors: list[Tensor]) -> None:
+        sizes: dict[str, tuple[int, str]] = {}
+        for spec, tensor in zip(self._specs, tensors, strict=True):
+            _check(spec, tensor, sizes, self._manifest.limits)
+        if len(self._accepted) >= _SHAPES_KEPT:
+            self._accepted.clear()
+            tvm.get_global_func(ffi.RELEASE_MEMORY)()
+
+
+def run_tensors(model: Model, arrays: Sequence[Any]) -> list[tuple[Tensor, bool]]:
+    """Each output, and whether its memory is also an input's, another output's or the model's."""
+    specs, device = model._specs, model._device
+    if len(arrays) != len(specs):
+        names = ", ".join(model._names)
+        raise SchedlibError(f"The model takes {len(specs)} inputs, not {len(arrays)}: {names}.")
+    tensors = [as_tensor(array, spec, device) for array, spec in zip(arrays, specs, strict=True)]
+    if (kinds := tuple([(t.shape, t.dtype) for t in tensors])) not in model._accepted:
+        model._accept(tensors)
+        model._accepted.add(kinds)
+    try:
+        main = model._idle.pop()
+    except IndexError:
+        main = model._new_main()
+    try:
+        result = run_on(model._threads, main, *tensors)
+    except TVM_ERRORS as error:
+        given = "; ".join(map(_described, specs, tensors))
+        raise SchedlibError(f"{summarize(error)} The inputs were: {given}.") from error
+    finally:
+        model._idle.append(main)
+    taken, results = {tensor.data_ptr() for tensor in tensors}, []
+    for position, tensor in enumerate([result] if isinstance(result, Tensor) else _flat(result)):
+        address = tensor.data_ptr()
+        results.append((tensor, address in taken or position in model._manifest.constant_outputs))
+        taken.add(address)
+    return results
+
+
+def _flat(result: Any) -> Iterator[Tensor]:
+    for part in result:
+        yield from [part] if isinstance(part, Tensor) else _flat(part)
+
+
+def _check(
+    spec: TensorSpec,
+    tensor: Tensor,
+    sizes: dict[str, tuple[int, str]],
+    limits: Mapping[str, tuple[int, int | None]],
+) -> None:
+    """`sizes` gathers each open dimension's size, and the input that first gave it."""
+    subject, shape = f"Input {spec.name!r}", list(tensor.shape)
+    if str(tensor.dtype) != spec.dtype:
+        raise SchedlibError(f"{subject} must be an array of {spec.dtype}, not {tensor.dtype}.")
+    if spec.shape is None:
+        return
+    pairs = list(zip(spec.shape, shape, strict=False))
+    if len(shape) != len(spec.shape) or any(isinstance(w, int) and w != n for w, n in pairs):
+        wanted = ", ".join(map(str, spec.shape))
+        raise SchedlibError(f"{subject} must have the shape [{wanted}], not {shape}.")
+    for name, size in pairs:
+        if not isinstance(name, str) or name == "?":
+            continue
+        known, source = sizes.setdefault(name, (size, spec.name))
+        least, most = limits.get(name, (0, None))
+        if known != size:
+            raise SchedlibError(f"{subject} has {name} = {size}, but {source!r} has {known}.")
+        if size < least or (most is not None and size > most):
+            limit = f"at least {least}" if size < least else f"at most {most}"
+            raise SchedlibError(f"{subject} has {name} = {size}, and the model takes {limit}.")
+
+
+def _described(spec: TensorSpec, tensor: Tensor) -> str:
+    text = f"{spec.name!r} of shape {list(tensor.shape)}"
+    if "int" in str(spec.dtype) and (values := tensor.numpy()).size:
+        text += f", from {values.min()} to {values.max()}"
+    return text
+
+
+def _open(library: object) -> tvm.runtime.Module:
+    if isinstance(library, Executable):
+        return library.jit()
+    if not isinstance(library, str | os.PathLike):
+        kind = type(library).__name__
+        raise SchedlibError(f"library must be a path or what compile returns, not {kind}.")
+    if not (path := Path(library)).is_file():
+        raise SchedlibError(f"Cannot load {path}: there is no such file.")
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            if path.suffix == ".tar":  # TVM links it where it lies.
+                return tvm.runtime.load_module(shutil.copy(path, folder))
+            # Under a name that it has seen, the system would give back the file's old contents.
+            (link := Path(folder, "model.so")).symlink_to(path.resolve())
+            return tvm_ffi.load_module(link)
+    except (*TVM_ERRORS, OSError) as error:
+        cause = summarize(error).rpartition("model.so")[2].strip(": ")
+        raise SchedlibError(f"Cannot load {path} as a library for this machine: {cause}") from error
+
+
+def _manifest_of(module: tvm.runtime.Module, label: str) -> Manifest:
+    if not module.implements_function("vm_load_executable"):
+        raise SchedlibError(f"{label} holds no model: it has no Relax function called main.")
+    # No constant is copied to a CPU, and no kernel runs.
+    machine = VirtualMachine(module, tvm.cpu()).module
+    if not machine.implements_function(FUNCTION):
+        raise SchedlibError(
+            f"{label} does not describe its inputs. Build it with this schedlib's compile, "
+            "from a Relax module that has a main."
+        )
+    return msgspec.json.decode(str(machine[FUNCTION]()), type=Manifest)
+
+
+def _device_for(device_type: int, wanted: object) -> Device:
+    first = tvm.runtime.device(device_type, 0)
+    try:
+        device = (
+            first
+            if wanted is None
+            else wanted
+            if isinstance(wanted, Device)
+            else tvm.device(str(wanted))
+        )
+    except TVM_ERRORS as error:
+        raise SchedlibError(
+            f"Unknown device {wanted!r}. Give one like 'cpu' or 'cuda:1'."
+        ) from error
+    if device.dlpack_device_type() != device_type:
+        raise SchedlibError(f"The library was built for {first.type}, not for {device}.")
+    if not device.exist:
+        raise SchedlibError(f"The library needs {device}, which this machine lacks.")
+    return device

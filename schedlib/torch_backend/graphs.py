@@ -1,0 +1,159 @@
+"""One of Dynamo's graphs, built for the weights and numbers that it is called with."""
+
+import copy
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from schedlib import api
+from schedlib.base.errors import SchedlibError, warn
+from schedlib.frontends.torch import from_torch
+from schedlib.runtime.model import Model, run_tensors
+from schedlib.torch_backend.weights import fingerprint
+
+_MOST_WEIGHT_SETS = 2  # After these, weights are inputs, which are packed on each call.
+_MOST_BUILDS = 8
+
+
+class CompiledGraph:
+    """Dynamo passes weights, sizes and numbers as inputs, and guards types and shapes itself."""
+
+    def __init__(self, graph: fx.GraphModule, settings: dict[str, Any], threads: int | None):
+        self._graph, self._settings, self._threads = graph, settings, threads
+        self._nodes = graph.graph.find_nodes(op="placeholder")
+        examples = [node.meta["example_value"] for node in self._nodes]
+        self._tensors = [
+            i
+            for i, x in enumerate(examples)
+            if isinstance(x, torch.Tensor) and not _is_number(self._nodes[i])
+        ]
+        self._weights = [i for i in self._tensors if _is_weight(self._nodes[i])]
+        self._open_axes = {i: _open_axes(examples[i]) for i in self._tensors}
+        places = {
+            expr: (i, axis) for i in self._tensors for axis, expr in self._open_axes[i].items()
+        }
+        self._sizes = {
+            i: places[x.node.expr]
+            for i, x in enumerate(examples)
+            if isinstance(x, torch.SymInt) and x.node.expr in places
+        }
+        self._numbers = [i for i in range(len(examples)) if i not in (*self._tensors, *self._sizes)]
+        results = [node.meta["example_value"] for node in graph.graph.output_node().args[0]]
+        self._refusal = _refusal(examples, results)
+        self._orders = [] if self._refusal else [_unusual_order(result) for result in results]
+        self._builds: dict[Any, tuple[Model, list[int]]] = {}
+        self._building, self._warned = threading.Lock(), False
+
+    def __call__(self, *arguments: Any) -> Sequence[Any]:
+        if torch.is_grad_enabled() and any(arguments[i].requires_grad for i in self._tensors):
+            return self._in_pytorch("it needs gradients: call it under torch.no_grad()", arguments)
+        if self._refusal or not (build := self._build_for(arguments)):
+            return self._in_pytorch(self._refusal, arguments)
+        model, inputs = build
+        outputs = []
+        results = run_tensors(model, [arguments[i].detach() for i in inputs])
+        for (tensor, is_shared), order in zip(results, self._orders, strict=True):
+            output = torch.from_dlpack(tensor)
+            if order:  # A later `view` may count on PyTorch's strides.
+                output = torch.empty_permuted(output.shape, order, dtype=output.dtype).copy_(output)
+            outputs.append(output.clone() if is_shared else output)
+        return outputs
+
+    def _in_pytorch(self, reason: str, arguments: Sequence[Any]) -> Sequence[Any]:
+        if not self._warned:
+            self._warned = True
+            warn(f"A part of the model runs in PyTorch, because {reason}.")
+        return self._graph(*arguments)
+
+    def _build_for(self, arguments: Sequence[Any]) -> tuple[Model, list[int]] | None:
+        with self._building:
+            numbers = tuple(repr(_plain(arguments[i])) for i in self._numbers)
+            weights = tuple([fingerprint(arguments[i]) for i in self._weights])
+            if (build := self._builds.get((numbers, weights))) is not None:
+                return build
+            if len({seen for _, seen in self._builds} | {weights}) > _MOST_WEIGHT_SETS:
+                self._weights, self._builds, weights = [], {}, ()
+            if len(self._builds) >= _MOST_BUILDS:
+                self._refusal, self._builds = "a number that it takes keeps changing", {}
+                return None
+            fixed = {i for i, mark in zip(self._weights, weights, strict=True) if mark is not None}
+            inputs = [i for i in self._tensors if i not in fixed]
+            try:
+                mod = self._imported(arguments, inputs)
+            except SchedlibError as error:
+                self._refusal = f"schedlib says: {str(error).rstrip('.')}"
+                return None
+            model = Model(api.compile(mod, **self._settings), threads=self._threads)
+            return self._builds.setdefault((numbers, weights), (model, inputs))
+
+    def _imported(self, arguments: Sequence[Any], inputs: list[int]) -> Any:
+        """A copy of the graph whose inputs are only tensors, with the rest bound or read off them."""
+        graph, root, values = fx.Graph(), copy.copy(self._graph), {}
+        for i in inputs:
+            values[self._nodes[i]] = graph.placeholder(f"input_{i}")
+        for i in self._tensors:
+            if i not in inputs:
+                root.register_buffer(f"weight_{i}", arguments[i].detach())
+                values[self._nodes[i]] = graph.get_attr(f"weight_{i}")
+        for i, (source, axis) in self._sizes.items():
+            values[self._nodes[i]] = graph.call_method("size", (values[self._nodes[source]], axis))
+        for i in self._numbers:
+            node = self._nodes[i]
+            values |= dict.fromkeys(
+                [node, *node.users] if _is_number(node) else [node], _plain(arguments[i])
+            )
+        graph.output(graph.graph_copy(self._graph.graph, values))
+        shapes = tuple(dict.fromkeys(self._open_axes[i], torch.export.Dim.AUTO) for i in inputs)
+        examples = tuple(arguments[i].detach().clone() for i in inputs)
+        return from_torch(fx.GraphModule(root, graph), examples, dynamic_shapes=shapes)
+
+
+def _is_weight(node: fx.Node) -> bool:
+    example = node.meta["example_value"]
+    is_static = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type") is not None
+    return (is_static or isinstance(example, torch.nn.Parameter)) and not _open_axes(example)
+
+
+def _is_number(node: fx.Node) -> bool:
+    """Dynamo passes a float that has changed as a tensor, and the graph reads it back."""
+    return bool(node.users) and all(user.target == "item" for user in node.users)
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, torch.Tensor) else value
+
+
+def _open_axes(tensor: torch.Tensor) -> dict[int, Any]:
+    sizes = {
+        axis: n.node.expr for axis, n in enumerate(tensor.shape) if isinstance(n, torch.SymInt)
+    }
+    return {axis: expr for axis, expr in sizes.items() if expr.free_symbols}
+
+
+def _refusal(inputs: list[Any], results: list[Any]) -> str:
+    if not results or not all(isinstance(result, torch.Tensor) for result in results):
+        return "it returns something other than tensors"
+    tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
+    if any(x.device.type != "cpu" or x.layout != torch.strided for x in tensors + results):
+        return "its tensors are not all dense and on the CPU"
+    if torch.is_autocast_enabled("cpu"):
+        return "autocast is on"
+    memory = [id(x.untyped_storage()) for x in results]
+    if len(set(memory) - {id(x.untyped_storage()) for x in tensors}) < len(memory):
+        return "it returns a view of an input or of another result, which later code may write to"
+    return ""
+
+
+def _unusual_order(result: torch.Tensor) -> list[int] | None:
+    """Its axes from outermost to innermost in memory, unless that is the usual order."""
+    strides = [
+        stride.node.hint if isinstance(stride, torch.SymInt) else stride
+        for stride in result.stride()
+    ]
+    if None in strides:
+        return None
+    order = sorted(range(result.ndim), key=lambda axis: -strides[axis])
+    return None if order == sorted(order) else order
