@@ -224,7 +224,7 @@ def test_one_error_lists_all_that_is_refused():
     ("model", "example", "message"),
     [
         (nn.Dropout(), normal(3), "call eval"),
-        (nn.BatchNorm1d(3), normal(2, 3), "call eval"),
+        (nn.BatchNorm1d(3), normal(2, 3), "Call eval"),
         (Calls(lambda x: x.add_(1)), normal(3), "changes x in place"),
         (Calls(lambda x: x[x > 0]), normal(3), "index.Tensor"),
         (Calls(lambda x: x if x.sum() > 0 else -x), normal(3), "PyTorch cannot export"),

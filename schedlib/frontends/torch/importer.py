@@ -1,8 +1,7 @@
 """TVM's importer, with our table, and each result checked against the type that PyTorch inferred."""
 
 import operator
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,10 +27,11 @@ _KNOWN = {*CONVERTERS, *TVMS_OWN}
 # About types, which are fixed here, or sizes that depend on the data, which are refused.
 _HINTS = ("_assert_tensor_metadata.default", "sym_constrain_range_for_size.default")
 _DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()  # noqa: SIM905
+_MISSING = object()  # a refused operator's result, where it can have no stand-in
 _MOST_GROWTH = 2**16  # elements that folding may add to the constants, for one operator
 
 
-def import_program(program: ExportedProgram) -> ir.IRModule:
+def import_program(program: ExportedProgram, shapes: Mapping[str, Any]) -> ir.IRModule:
     """Decomposing traces the whole model again, so it is left out where nothing needs it."""
     if not all(map(_is_ready, program.graph.nodes)):
         program = decomposed(program, _KNOWN)
@@ -41,7 +41,7 @@ def import_program(program: ExportedProgram) -> ir.IRModule:
             f"The model changes {', '.join(changed[:3])} in place, and a compiled one keeps no "
             "state. Call eval() first, and leave the inputs as they are."
         )
-    return _Importer(program).module()
+    return _Importer(program, shapes).module()
 
 
 def _is_ready(node: fx.Node) -> bool:
@@ -55,21 +55,16 @@ def _name(node: fx.Node) -> str:
     return node.target.__name__ if space == "aten" else f"{space}.{node.target.__name__}"
 
 
-@dataclass(frozen=True)
-class _Missing:
-    """A value that we do not compute. That is a fault only if something reads it."""
-
-    what: str
-
-
 class _Importer(ExportedProgramImporter):
-    def __init__(self, program: ExportedProgram):
+    def __init__(self, program: ExportedProgram, shapes: Mapping[str, Any]):
         super().__init__()
         self.block_builder = relax.BlockBuilder()
-        self._program, self._sizes = program, Sizes(program)
+        self._program, self._sizes = program, Sizes(program, shapes)
         self._fixed: dict[fx.Node, Any] = {}  # PyTorch's values, where no input affects them
         self._copies: dict[Any, ir.Expr] = {}
         self._memo: dict[Any, Any] = {}
+        self._firsts: dict[str, fx.Node] = {}
+        self._twins: dict[fx.Node, fx.Node] = {}  # the first node that computes the same
         self._faults: dict[str, None] = {}
 
     def module(self) -> ir.IRModule:
@@ -104,7 +99,7 @@ class _Importer(ExportedProgramImporter):
             if spec.kind != InputKind.USER_INPUT:
                 self._fixed[node] = weights.get(spec.target)
             elif isinstance(example, torch.Tensor) and dtype_name(example.dtype) in _DTYPES:
-                shape = [self._sizes.of(size) for size in self._sizes.declare(example.shape)]
+                shape = self._sizes.declare(node.name, example)
                 params.append(
                     relax.Var(node.name, relax.TensorType(shape, dtype_name(example.dtype)))
                 )
@@ -114,13 +109,13 @@ class _Importer(ExportedProgramImporter):
                 raise SchedlibError(f"Input {node.name!r} is {kind}, which cannot be imported.")
             else:  # The export holds for this value alone.
                 self._fixed[node] = getattr(spec.arg, "value", example)
+        self._sizes.check_given_names()
         return params
 
     def _match_derived_sizes(self) -> None:
         """An input of 4·n rows is taken with any number, and then checked and seen as 4·n."""
-        derived = {var for var, _ in self._sizes.derived()}
         for node, param in list(self.env.items()):
-            if derived & set(shape_of(param) or []):
+            if not Emitter.has_shape(param, self._sizes.shape(node.meta["val"])):
                 ty = relax.TensorType(self._sizes.shape(node.meta["val"]), param.ty.dtype)
                 self.env[node] = self.block_builder.match_cast(param, ty)
 
@@ -134,11 +129,18 @@ class _Importer(ExportedProgramImporter):
             elif node.target is operator.getitem:
                 self.env[node] = self._item_of(*node.args)
             elif name in _KNOWN:
-                self.env[node] = self._converted(node, name)
+                twin = self._firsts.setdefault(self._key(node), node)
+                self._twins[node] = twin
+                self.env[node] = self._converted(node, name) if twin is node else self.env[twin]
             else:
                 self._refuse(node, name)
         except (SchedlibError, *TVM_ERRORS) as error:
             self._refuse(node, f"{name} ({summarize(error).rstrip('.')})")
+
+    def _key(self, node: fx.Node) -> str:
+        """Each layer of a transformer may compute the same mask again."""
+        arguments = fx.node.map_arg((node.args, node.kwargs), lambda n: self._twins.get(n, n))
+        return f"{node.target}{arguments}"
 
     def _note_size(self, node: fx.Node, example: Any) -> None:
         size = self._sizes.of(example)
@@ -146,20 +148,20 @@ class _Importer(ExportedProgramImporter):
 
     def _refuse(self, node: fx.Node, fault: str) -> None:
         """Go on with a stand-in, so that one error can list every fault."""
+        self._faults[fault] = None
+        self.env[node], example = _MISSING, node.meta.get("val")
         if (
-            not any(isinstance(self.env.get(n), _Missing) for n in node.all_input_nodes)
-            or "(" not in fault
+            isinstance(example, torch.Tensor)
+            and self._sizes.knows(example)
+            and (dtype := dtype_name(example.dtype)) in _DTYPES
         ):
-            self._faults[fault] = None
-        self.env[node] = _Missing(fault)
-        if isinstance(example := node.meta.get("val"), torch.Tensor) and self._sizes.knows(example):
-            zeros = relax.op.zeros(self._sizes.shape(example), "float32")
-            if dtype_name(example.dtype) in _DTYPES:
-                self.env[node] = self.block_builder.emit(zeros.astype(dtype_name(example.dtype)))
+            self.env[node] = self.block_builder.emit(
+                relax.op.zeros(self._sizes.shape(example), dtype)
+            )
 
     def _item_of(self, source: fx.Node, position: int) -> Any:
         items = self.env[source]
-        if isinstance(items, _Missing):
+        if items is _MISSING:
             return items
         if position >= len(items):
             raise SchedlibError(f"result {position + 1} of {_name(source)}")
@@ -180,6 +182,7 @@ class _Importer(ExportedProgramImporter):
             and _name(node) in _KNOWN
         ):
             return False
+        self._twins[node] = self._firsts.setdefault(self._key(node), node)
         arguments, keywords = fx.node.map_arg((node.args, node.kwargs), self._fixed.get)
         with torch.no_grad():
             self._fixed[node] = target(*arguments, **keywords)
@@ -189,8 +192,8 @@ class _Importer(ExportedProgramImporter):
         arguments, keywords = _by_schema(node)
         examples = [e for e in pytree.tree_leaves(node.meta["val"]) if e is not None]
         values = pytree.tree_map_only(fx.Node, self._value, (arguments, keywords))
-        if any(isinstance(value, _Missing) for value in pytree.tree_leaves(values)):
-            return _Missing(name)
+        if any(value is _MISSING for value in pytree.tree_leaves(values)):
+            return _MISSING
         if not examples:
             return []
         if (dtype := dtype_name(examples[0].dtype)) not in _DTYPES:
@@ -267,7 +270,7 @@ class _Importer(ExportedProgramImporter):
         (nodes,) = self._program.graph.output_node().args
         for name, node in zip(_output_names(self._program), nodes, strict=True):
             value = self._value(node) if isinstance(node, fx.Node) else node
-            if value is None or isinstance(value, _Missing):
+            if value is None or value is _MISSING:
                 continue
             if not isinstance(getattr(value, "ty", None), relax.TensorType):
                 self._faults[f"the output {name}, which is not a tensor"] = None

@@ -6,7 +6,7 @@ from operator import mul
 from typing import Any
 
 import numpy as np
-from tvm import ir, relax, tirx
+from tvm import ir, relax, te, tirx
 
 from schedlib.base.errors import SchedlibError
 from schedlib.frontends.torch.arithmetic import product
@@ -44,8 +44,8 @@ def _attention(
     if mask is None:
         weights = emit(op.nn.softmax(scores))
     else:
-        bias, is_live = _mask_bias(emit, mask, dtype)
-        weights = emit(op.nn.softmax(scores + bias) * is_live)
+        scores = emit(scores + _mask_bias(emit, mask, dtype))
+        weights = emit.builder.emit_te(_masked_softmax, scores, primfunc_name_hint="softmax")
     return product(emit, emit.tensor(weights), value)
 
 
@@ -65,19 +65,43 @@ def _causal_bias(emit: Emitter, shape: list[Any], dtype: str) -> ir.Expr:
     return emit.memo[key]
 
 
-def _mask_bias(emit: Emitter, mask: ir.Expr, dtype: str) -> tuple[ir.Expr, ir.Expr]:
+def _mask_bias(emit: Emitter, mask: ir.Expr, dtype: str) -> ir.Expr:
+    """Layers that share a mask share this work."""
+    if mask.ty.dtype != "bool":
+        return emit.tensor(mask, dtype)
+    if (key := ("mask", mask, dtype)) not in emit.memo:
+        emit.memo[key] = emit(op.where(mask, emit.tensor(0, dtype), emit.tensor(-math.inf, dtype)))
+    return emit.memo[key]
+
+
+def _masked_softmax(scores: te.Tensor) -> te.Tensor:
     """A row that sees nothing gives zeros in PyTorch, where a plain softmax gives NaN.
 
-    So it is shown everything, and then multiplied by 0. Layers that share a mask share this work.
+    TVM's maximum starts from the least finite number, so that row's sum is 0. Any other's is 1 or
+    more.
     """
-    if (key := ("mask", mask, dtype)) not in emit.memo:
-        zero, hidden = emit.tensor(0, dtype), emit.tensor(-math.inf, dtype)
-        is_bool = mask.ty.dtype == "bool"
-        bias = emit(op.where(mask, zero, hidden)) if is_bool else emit.tensor(mask, dtype)
-        is_dead = emit(op.equal(op.max(bias, -1, keepdims=True), hidden))
-        is_live = emit(op.where(is_dead, zero, emit.tensor(1, dtype)))
-        emit.memo[key] = emit(op.where(is_dead, zero, bias)), is_live
-    return emit.memo[key]
+    *rows, length = scores.shape
+    j, k = te.reduce_axis((0, length), "k"), te.reduce_axis((0, length), "k")
+    peak = te.compute(rows, lambda *at: te.max(scores(*at, j), j), "peak")
+    powers = te.compute(scores.shape, lambda *at: te.exp(scores(*at) - peak(*at[:-1])), "powers")
+    total = te.compute(rows, lambda *at: te.sum(powers(*at, k), k), "total")
+    one = tirx.const(1, str(scores.dtype))
+    return te.compute(
+        scores.shape, lambda *at: powers(*at) / tirx.max(total(*at[:-1]), one), "softmax"
+    )
+
+
+def _convolution(
+    rank: int, emit: Emitter, x: Any, weight: Any, bias: Any, stride: Any, padding: Any,
+    dilation: Any, groups: int,
+) -> ir.Expr:  # fmt: skip
+    batched = emit.reshape(x, [1] * (rank + 2 - x.ty.ndim) + dims(x))
+    wide = "float64" if emit.dtype == "float64" else "float32"
+    convolve = getattr(op.nn, f"conv{rank}d")
+    result = emit(convolve(batched, weight, stride, padding, dilation, groups, out_dtype=wide))
+    if bias is not None:
+        result = emit(result + emit.reshape(emit.tensor(bias, wide), [1, *dims(bias)] + [1] * rank))
+    return result if x.ty.ndim == rank + 2 else emit.reshape(result)
 
 
 def _window(rank: int, *settings: Any) -> list[list[int]]:
@@ -158,6 +182,7 @@ def _average_pool(
 
 
 for _rank in (1, 2, 3):
+    converts(f"conv{_rank}d")(partial(_convolution, _rank))
     converts(f"max_pool{_rank}d max_pool{_rank}d_with_indices")(partial(_max_pool, _rank))
     converts(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
 
@@ -199,3 +224,29 @@ def _batch_norm(
         op.mean(centred * centred, axes, keepdims=True) + emit.tensor(epsilon)
     )
     return normal * emit.reshape(scale, along) + emit.reshape(shift, along)
+
+
+@converts("_native_batch_norm_legit_no_training")
+def _stored_batch_norm(
+    emit: Emitter, x: Any, scale: Any, shift: Any, mean: Any, variance: Any, _: Any, epsilon: float
+) -> ir.Expr:
+    return _batch_norm(emit, x, scale, shift, mean, variance, False, None, epsilon, None)
+
+
+@converts("_native_batch_norm_legit.no_stats")
+def _live_batch_norm(
+    emit: Emitter, x: Any, scale: Any, shift: Any, _: Any, __: Any, epsilon: float
+) -> ir.Expr:
+    """An instance norm arrives as this, with its batch among the channels."""
+    return _batch_norm(emit, x, scale, shift, None, None, True, None, epsilon, None)
+
+
+@converts("layer_norm native_layer_norm")
+def _layer_norm(
+    emit: Emitter, x: Any, shape: list[Any], scale: Any, shift: Any, epsilon: float, *_: Any
+) -> ir.Expr:
+    scale, shift = (
+        emit.broadcast(emit.tensor(neutral if given is None else given), shape)
+        for given, neutral in ((scale, 1), (shift, 0))
+    )
+    return op.nn.layer_norm(x, scale, shift, list(range(-len(shape), 0)), epsilon)

@@ -1,7 +1,7 @@
 """PyTorch's symbolic sizes as TVM's expressions."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -49,25 +49,61 @@ _FUNCTIONS: dict[str, Callable[..., ir.Expr]] = {
 class Sizes:
     """One variable for each of PyTorch's symbols. Every shape in the graph is written in them."""
 
-    def __init__(self, program: ExportedProgram):
-        self._ranges = program.range_constraints
-        self._variables: dict[sympy.Expr, ir.Var] = {}
+    def __init__(self, program: ExportedProgram, given: Mapping[str, Any]):
+        self._ranges, self._given = program.range_constraints, given
+        self._variables: dict[sympy.Expr, ir.Expr] = {}
+        self._names: list[str] = []
         self.limits: dict[str, list[int]] = {}
 
-    def declare(self, shape: Sequence[Any]) -> list[Any]:
+    def declare(self, input_name: str, tensor: torch.Tensor) -> list[Any]:
         """An input's shape. PyTorch forgets the names of its dimensions, so they go by position."""
-        for axis, size in enumerate(shape):
-            expr = size.node.expr if isinstance(size, torch.SymInt) else None
-            if expr is not None and expr.free_symbols and expr not in self._variables:
-                stem = _AXIS_NAMES[axis] if axis < len(_AXIS_NAMES) else "size"
-                name = f"{stem}_{len(self.limits)}" if stem in self.limits else stem
-                self._variables[expr] = tirx.Var(name, "int64")
-                self.limits[name] = self._limits_of(expr)
-        return [
-            self._variables.get(s.node.expr, s) if isinstance(s, torch.SymInt) else s for s in shape
+        sizes = [
+            sympy.sympify(n.node.expr if isinstance(n, torch.SymInt) else n) for n in tensor.shape
         ]
+        is_open = any(size.free_symbols for size in sizes)
+        asked = self._given.get(input_name, self._given.get("") if is_open else None)
+        if asked is not None and (not isinstance(asked, Sequence) or len(asked) != len(sizes)):
+            raise SchedlibError(f"Input {input_name!r} has {len(sizes)} dimensions, not {asked}.")
+        self._names.append(input_name)
+        shape = []
+        for axis, (size, wanted) in enumerate(
+            zip(sizes, asked or [None] * len(sizes), strict=True)
+        ):
+            if size.free_symbols and size not in self._variables:
+                self._variables[size] = self._new(size, axis, wanted)
+            extent = self._variables.get(size, size)
+            shape.append(extent if isinstance(extent, ir.Var) else int(extent))
+            if isinstance(wanted, int) and not (isinstance(shape[-1], int) and shape[-1] == wanted):
+                raise SchedlibError(
+                    f"Dimension {axis} of input {input_name!r} must be {shape[-1]}, not {wanted}."
+                )
+        return shape
 
-    def derived(self) -> list[tuple[ir.Var, sympy.Expr]]:
+    def check_given_names(self) -> None:
+        if unknown := [name for name in self._given if name and name not in self._names]:
+            raise SchedlibError(
+                f"The model has no input or dimension {unknown[0]!r}. It has: {', '.join(self._names)}."
+            )
+
+    def _new(self, size: sympy.Expr, axis: int, wanted: Any) -> ir.Expr:
+        stem = _AXIS_NAMES[axis] if axis < len(_AXIS_NAMES) else "size"
+        name = f"{stem}_{len(self._variables)}" if stem in self._names else stem
+        self._names.append(name)
+        wanted = self._given.get(name, name) if wanted is None else wanted
+        wanted = wanted[0] if isinstance(wanted, list) and len(wanted) == 1 else wanted
+        least, *most = limits = self._limits_of(size)
+        if isinstance(wanted, str):
+            if wanted in self.limits:
+                raise SchedlibError(f"{wanted!r} names two dimensions that the export keeps apart.")
+            self.limits[wanted] = limits
+            return tirx.Var(wanted, "int64")
+        if not isinstance(wanted, int) or wanted < least or wanted > min(most, default=wanted):
+            raise SchedlibError(
+                f"{name} was exported for {least} to {min(most, default='any size')}, not {wanted!r}."
+            )
+        return tirx.const(wanted, "int64")
+
+    def derived(self) -> list[tuple[ir.Expr, sympy.Expr]]:
         """The inputs' dimensions that are functions of another size, such as 4·n or n + 1."""
         return [(var, expr) for expr, var in self._variables.items() if not expr.is_Symbol]
 
@@ -81,7 +117,8 @@ class Sizes:
             return bool(expr)
         if not expr.free_symbols:
             return int(expr) if isinstance(value, torch.SymInt) else float(expr)
-        return self.expression(expr)
+        size = self.expression(expr)
+        return size.value if isinstance(size, tirx.IntImm | tirx.FloatImm) else size
 
     def shape(self, tensor: torch.Tensor) -> list[Any]:
         return [self.of(size) for size in tensor.shape]

@@ -18,8 +18,7 @@ CONVERTERS: dict[str, Converter] = {}
 # assume a type, or stand in zeros for what they do not compute.
 TVMS_OWN = """
     permute.default transpose.int flip.default repeat.default gather.default index_select.default
-    conv1d.default conv2d.default conv3d.default convolution.default gelu.default
-    layer_norm.default native_layer_norm.default
+    convolution.default gelu.default
     adaptive_avg_pool1d.default adaptive_avg_pool2d.default adaptive_avg_pool3d.default
     _adaptive_avg_pool2d.default _adaptive_avg_pool3d.default
     argmax.default argmin.default topk.default sort.default scatter.src scatter.value

@@ -1,0 +1,117 @@
+"""`torch.compile`. A `SchedlibWarning` fails a test, so no graph falls back unnoticed."""
+
+import copy
+from importlib import metadata
+
+import pytest
+
+import schedlib
+
+torch = pytest.importorskip("torch")
+nn, pytestmark = torch.nn, pytest.mark.long
+
+
+@pytest.fixture(autouse=True)
+def builds(monkeypatch):
+    """The settings of each build."""
+    torch.compiler.reset()
+    seen, compile = [], schedlib.api.compile
+    monkeypatch.setattr("schedlib.api.compile", lambda m, **k: seen.append(k) or compile(m, **k))
+    with torch.no_grad():
+        yield seen
+
+
+def compiled(model, **settings):
+    from schedlib.torch_backend import backend
+
+    return torch.compile(model, backend=backend, **settings)
+
+
+def agree(fast, model, *arguments):
+    torch.testing.assert_close(fast(*arguments), model(*arguments), rtol=1e-4, atol=1e-4)
+
+
+class Broken(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 3)
+
+    def forward(self, x):
+        hidden = self.first(x).relu().T
+        torch._dynamo.graph_break()
+        return self.second(hidden.T.view(-1, 2, 4).view(-1, 8)) / x.shape[0]
+
+
+def test_pytorch_finds_it_by_name():
+    assert metadata.entry_points(group="torch_dynamo_backends", name="schedlib")
+    layer = nn.Linear(4, 4)
+    agree(torch.compile(layer, backend="schedlib"), layer, torch.randn(2, 4))
+
+
+def test_graph_breaks_and_new_shapes(builds):
+    model = Broken()
+    fast = compiled(model)
+    for rows in (4, 5, 9, 30, 4):
+        agree(fast, model, torch.randn(rows, 8))
+    assert len(builds) == 4  # two graphs, each for the first shape and then for any
+
+
+def test_weights_are_never_stale(builds):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).eval(), torch.randn(3, 8)
+    for change in (
+        lambda m: m[0].weight.data[5, 5].add_(1),
+        lambda m: m[1].running_mean.add_(1),
+        lambda m: m[0].bias.detach().numpy().fill(2),
+        lambda m: setattr(m[0], "weight", nn.Parameter(torch.randn(8, 8))),
+    ):
+        torch.compiler.reset()
+        builds.clear()
+        fast = compiled(twin := copy.deepcopy(model))
+        agree(fast, twin, x)
+        twin[0].weight.data_ptr()  # This asks to write, and does not.
+        agree(fast, twin, x)
+        assert len(builds) == 1
+        change(twin)
+        agree(fast, twin, x)
+    for _ in range(4):  # Weights that keep changing become inputs.
+        twin[0].weight.mul_(2)
+        agree(fast, twin, x)
+    assert len(builds) == 3
+
+
+def test_a_weight_in_numpys_memory_is_read_on_each_call():
+    layer, x = nn.Linear(4, 4), torch.randn(2, 4)
+    view, fast = layer.bias.detach().numpy(), compiled(layer)
+    for value in (1, 2):
+        view[0] = value
+        agree(fast, layer, x)
+
+
+def test_numbers_that_change():
+    function = lambda x, factor, count: x[:count] * factor
+    fast = compiled(function)
+    for factor, count in ((0.5, 2), (1.5, 3), (2.5, 4)):
+        agree(fast, function, torch.randn(6), factor, count)
+
+
+def test_what_cannot_be_imported_runs_in_pytorch():
+    with pytest.warns(schedlib.SchedlibWarning, match="runs in PyTorch.*lgamma"):
+        agree(compiled(lambda x: x.lgamma() + 1), lambda x: x.lgamma() + 1, torch.rand(3))
+    with pytest.warns(schedlib.SchedlibWarning, match="in place"):
+        compiled(lambda x: x.add_(1) * 2)(x := torch.zeros(3))
+    assert x.tolist() == [1, 1, 1]
+    with pytest.warns(schedlib.SchedlibWarning, match="a view of an input"):
+        compiled(lambda x: x[1:])(x).zero_()
+    assert x.tolist() == [1, 0, 0]
+    with torch.enable_grad(), pytest.warns(schedlib.SchedlibWarning, match="no_grad"):
+        compiled(layer := nn.Linear(3, 1))(x).backward()
+    assert layer.weight.grad.tolist() == [[1, 0, 0]]
+
+
+def test_options(builds, tmp_path):
+    layer, x = nn.Linear(16, 16), torch.randn(4, 16)
+    schedlib.tune(schedlib.from_torch(layer, x), work_dir=tmp_path, max_trials=1, progress=False)
+    agree(compiled(layer, options={"work_dir": tmp_path, "threads": 1}), layer, x)
+    assert builds == [{"work_dir": tmp_path}]
+    with pytest.raises(Exception, match="There is no option 'speed'"):
+        compiled(lambda x: x + 1, options={"speed": 11})(x)
