@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# TVM imports PyTorch wherever it can, which would slow every other test, so it is kept apart.
+TORCH := $(VENV)/torch
 
 .PHONY: demo test test-long test-gpu lint bench
 
@@ -10,8 +12,9 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-test-long: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 -m long
+test-long: $(VENV)/.installed-dev $(TORCH)/.installed
+	$(BIN)/pytest -n 2 -m long --ignore tests/torch_models
+	PYTHONPATH=$(abspath $(TORCH)) $(BIN)/pytest -n 2 -m long tests/torch_models
 
 test-gpu: $(VENV)/.installed-dev $(VENV)/.installed-bench
 	$(BIN)/pip install torch
@@ -31,6 +34,10 @@ bench: $(VENV)/.installed-bench
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+$(TORCH)/.installed: | $(BIN)/pip
+	$(BIN)/pip install --upgrade --target $(TORCH) torch==2.13.0
+	touch $@
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e .

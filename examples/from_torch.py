@@ -2,9 +2,7 @@
 
 import numpy as np
 import torch
-import tvm
 from torch import nn
-from tvm.relax.frontend.torch import from_exported_program
 
 import schedlib
 
@@ -19,14 +17,11 @@ model = nn.Sequential(
     nn.Flatten(),
     nn.Linear(64, 10),
 ).eval()
-image = torch.randn(1, 3, 64, 64)
-
-with torch.no_grad():
-    wanted = model(image).numpy()
-    mod = from_exported_program(torch.export.export(model, (image,)), unwrap_unit_return_tuple=True)
-
+batch = {0: torch.export.Dim("batch")}
+mod = schedlib.from_torch(model, torch.randn(2, 3, 64, 64), dynamic_shapes=(batch,))
 print(schedlib.explain(schedlib.apply_schedule(mod)))
-vm = tvm.relax.VirtualMachine(schedlib.compile(mod), tvm.cpu())
-got = vm["main"](tvm.runtime.tensor(image.numpy())).numpy()
-np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+fast, images = schedlib.load(schedlib.compile(mod)), torch.randn(5, 3, 64, 64)
+with torch.no_grad():
+    np.testing.assert_allclose(fast(images)[0], model(images).numpy(), atol=1e-5)
 print("The outputs match PyTorch's.")

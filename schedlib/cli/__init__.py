@@ -58,10 +58,10 @@ def command_parser() -> argparse.ArgumentParser:
     sub.add_argument("--time-budget", type=float, default=30, metavar="SECONDS")
     sub.add_argument("--work-dir", help="keep the results here")
 
-    sub = _model_options(command("compile", models.compile_model, "build an ONNX model"))
+    sub = _model_options(command("compile", models.compile_model, "build an ONNX or .pt2 model"))
     sub.add_argument("-o", "--output", help="a .so, or a .tar of objects (default: MODEL.so)")
-    _model_options(command("tune", models.tune_model, "tune an ONNX model"))
-    _model_options(command("bench", models.bench_model, "time an ONNX model, by function"))
+    _model_options(command("tune", models.tune_model, "tune an ONNX or .pt2 model"))
+    _model_options(command("bench", models.bench_model, "time an ONNX or .pt2 model, by function"))
 
     sub = command("show", work_dirs.show, "list a work dir's best results")
     sub.add_argument("work_dir")
@@ -87,13 +87,15 @@ def command_parser() -> argparse.ArgumentParser:
 
 
 def _model_options(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    parser.add_argument("model", metavar="MODEL.onnx")
+    parser.add_argument(
+        "model", metavar="MODEL", help="an ONNX file, or a .pt2 file from torch.export"
+    )
     parser.add_argument(
         "--shape",
         action="append",
         default=[],
         metavar="[NAME=]SIZES",
-        help="such as input=1,3,224,224; a word in place of a size stays symbolic",
+        help="such as input=1,3,224,224; an open dimension stays symbolic without it",
     )
     parser.add_argument("--target", help=_TARGET_HELP)
     parser.add_argument("--work-dir", help="where tuning results are kept")
@@ -109,5 +111,8 @@ def _model_options(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     parser.add_argument("--calibration", metavar="DATA.npz", help="samples of each input, by name")
     parser.add_argument(
         "--verify", action="store_true", help="run each function against its original"
+    )
+    parser.add_argument(
+        "--threads", type=int, metavar="N", help="build, tune and run for this many"
     )
     return parser

@@ -2,7 +2,9 @@
 
 import argparse
 import importlib.util
+import os
 from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 from statistics import median
 
@@ -12,19 +14,48 @@ from tvm import ir, relax
 from tvm.support import cc
 
 import schedlib
+from schedlib.analysis.ir import static
 from schedlib.api import planned
+from schedlib.base import signature
 from schedlib.base.environment import thread_count
 from schedlib.base.errors import SchedlibError, summarize
+from schedlib.base.terminal import step
 from schedlib.base.text import format_seconds, format_table
 from schedlib.cli.timing import speed_ratio, time_by_function, time_in_turns
 from schedlib.frontends.onnx import OnnxModel, load_onnx
+from schedlib.frontends.onnx import _parse_shape as parse_shape
 from schedlib.pipeline import Pipeline
-from schedlib.target.resolve import is_cpu, missing_here
+from schedlib.runtime.threads import checked_count, run_on
+from schedlib.target.resolve import is_cpu, missing_here, target_config
 
 DEFAULT_WORK_DIR = "work_dirs/default"
 _AGREEMENT = 1e-3
+_TORCH = ".pt2"
 
 
+Command = Callable[[argparse.Namespace], None]
+
+
+def _on_chosen_threads(command: Command) -> Command:
+    """Through the environment, which the default target and the tuner's workers read too."""
+
+    @wraps(command)
+    def run(options: argparse.Namespace) -> None:
+        if options.threads is None:
+            return command(options)
+        count, before = checked_count(options.threads), str(thread_count())
+        if options.target and (config := target_config(options.target))["kind"] == "llvm":
+            options.target = config | {"num-cores": count}
+        os.environ["TVM_NUM_THREADS"] = str(count)
+        try:
+            return command(options)
+        finally:
+            os.environ["TVM_NUM_THREADS"] = before
+
+    return run
+
+
+@_on_chosen_threads
 def compile_model(options: argparse.Namespace) -> None:
     output = Path(options.output or Path(options.model).with_suffix(".so").name)
     if not output.parent.is_dir() or output.is_dir():
@@ -40,18 +71,21 @@ def compile_model(options: argparse.Namespace) -> None:
     executable, _ = pipeline.build()
     linking = {} if output.suffix == ".tar" else {"fcompile": cc.create_shared, "cc": linker}
     try:
-        executable.export_library(str(output), **linking)
+        with step("linking"):
+            executable.export_library(str(output), **linking)
     except (RuntimeError, OSError) as error:
         raise SchedlibError(f"Cannot link {output}: {summarize(error)}") from error
     print(f"Wrote {output}")
 
 
+@_on_chosen_threads
 def tune_model(options: argparse.Namespace) -> None:
     mod = _load(options)[1]
     print(schedlib.explain(_tune(mod, options)))
     _verify(mod, options.work_dir or DEFAULT_WORK_DIR, options)
 
 
+@_on_chosen_threads
 def bench_model(options: argparse.Namespace) -> None:
     model, mod = _load(options)
     inputs = model.random_inputs()
@@ -61,17 +95,19 @@ def bench_model(options: argparse.Namespace) -> None:
     if missing := missing_here(target) if is_cpu(target) else "" if device.exist else "its device":
         raise SchedlibError(f"bench runs on this machine, which lacks {missing}.")
     executable, mod = pipeline.build()
-    vm = relax.VirtualMachine(executable, device)
+    main, threads = relax.VirtualMachine(executable, device)["main"], thread_count()
     arguments = [tvm.runtime.tensor(values, device) for values in inputs.values()]
 
     def ours() -> list[tvm.runtime.Tensor]:
-        result = vm["main"](*arguments)
+        result = run_on(threads, main, *arguments)
         device.sync()
         return [result] if isinstance(result, tvm.runtime.Tensor) else list(result)
 
-    profile = time_by_function(relax.VirtualMachine(executable, device), device, arguments)
+    profile = run_on(
+        threads, time_by_function, relax.VirtualMachine(executable, device), device, arguments
+    )
     print(_profile_table(profile, schedlib.explain(mod)), end="\n\n")
-    peer = _onnx_runtime(model, inputs)
+    peer = None if model.path.suffix == _TORCH else _onnx_runtime(model, inputs)
     times = time_in_turns({"schedlib": ours, **({"ONNX Runtime": peer} if peer else {})})
     for name, rounds in times.items():
         print(f"{name}: {format_seconds(median(rounds))} on {thread_count()} threads")
@@ -96,12 +132,25 @@ def relative_error(got: np.ndarray, wanted: np.ndarray) -> float:
 def _load(options: argparse.Namespace) -> tuple[OnnxModel, ir.IRModule]:
     if options.int8 != bool(options.calibration):
         raise SchedlibError("--int8 and --calibration DATA.npz go together.")
-    model = load_onnx(Path(options.model), options.shape)
+    path = Path(options.model)
+    with step("importing"):
+        model = (_load_torch if path.suffix == _TORCH else load_onnx)(path, options.shape)
     if not options.int8:
         return model, model.mod
     mod = schedlib.quantize(model.mod, model.batches(Path(options.calibration)))
     print(schedlib.quantization.report(mod), end="\n\n")
     return model, mod
+
+
+def _load_torch(path: Path, shape_options: list[str]) -> OnnxModel:
+    mod = schedlib.from_torch(path, shapes=dict(map(parse_shape, shape_options)))
+    names = map(str, mod["main"].attrs[signature.INPUT_NAMES])
+    types = dict(zip(names, (param.ty for param in mod["main"].params), strict=True))
+    shapes: dict[str, list[int | str]] = {
+        name: [str(n.name) if (size := static(n)) is None else size for n in ty.shape.values]
+        for name, ty in types.items()
+    }
+    return OnnxModel(path, mod, shapes, {n: np.dtype(str(ty.dtype)) for n, ty in types.items()})
 
 
 def _tune(mod: ir.IRModule, options: argparse.Namespace) -> ir.IRModule:
@@ -136,7 +185,8 @@ def _planned(mod: ir.IRModule, options: argparse.Namespace) -> Pipeline:
         work_dir = work_dir or DEFAULT_WORK_DIR
     _verify(mod, work_dir, options)
     switches = {"vector_math": options.vector_math, "winograd": options.winograd}
-    return planned(mod, options.target, work_dir, builds=True, **switches)
+    with step("scheduling"):
+        return planned(mod, options.target, work_dir, builds=True, **switches)
 
 
 def _profile_table(profile: dict[str, tuple[int, float]], report: schedlib.Report) -> str:

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from schedlib import api
+from schedlib.analysis.ir import static
 from schedlib.base.errors import SchedlibError, warn
 from schedlib.frontends.torch import from_torch
 from schedlib.runtime.model import Model, run_tensors
@@ -16,6 +17,7 @@ from schedlib.torch_backend.weights import fingerprint
 
 _MOST_WEIGHT_SETS = 2  # After these, weights are inputs, which are packed on each call.
 _MOST_BUILDS = 8
+_LENGTHS = range(2, 2**20)  # PyTorch takes 0 and 1 for special sizes.
 
 
 class CompiledGraph:
@@ -41,6 +43,7 @@ class CompiledGraph:
             if isinstance(x, torch.SymInt) and x.node.expr in places
         }
         self._numbers = [i for i in range(len(examples)) if i not in (*self._tensors, *self._sizes)]
+        self._symbols = {i for i in self._numbers if isinstance(examples[i], torch.SymInt)}
         results = [node.meta["example_value"] for node in graph.graph.output_node().args[0]]
         self._refusal = _refusal(examples, results)
         self._orders = [] if self._refusal else [_unusual_order(result) for result in results]
@@ -54,7 +57,7 @@ class CompiledGraph:
             return self._in_pytorch(self._refusal, arguments)
         model, inputs = build
         outputs = []
-        results = run_tensors(model, [arguments[i].detach() for i in inputs])
+        results = run_tensors(model, [_as_input(arguments[i]) for i in inputs])
         for (tensor, is_shared), order in zip(results, self._orders, strict=True):
             output = torch.from_dlpack(tensor)
             if order:  # A later `view` may count on PyTorch's strides.
@@ -70,7 +73,10 @@ class CompiledGraph:
 
     def _build_for(self, arguments: Sequence[Any]) -> tuple[Model, list[int]] | None:
         with self._building:
-            numbers = tuple(repr(_plain(arguments[i])) for i in self._numbers)
+            lengths = [i for i in sorted(self._symbols) if arguments[i] in _LENGTHS]
+            numbers = tuple(
+                "" if i in lengths else repr(_plain(arguments[i])) for i in self._numbers
+            )
             weights = tuple([fingerprint(arguments[i]) for i in self._weights])
             if (build := self._builds.get((numbers, weights))) is not None:
                 return build
@@ -80,7 +86,7 @@ class CompiledGraph:
                 self._refusal, self._builds = "a number that it takes keeps changing", {}
                 return None
             fixed = {i for i, mark in zip(self._weights, weights, strict=True) if mark is not None}
-            inputs = [i for i in self._tensors if i not in fixed]
+            inputs = [i for i in self._tensors if i not in fixed] + lengths
             try:
                 mod = self._imported(arguments, inputs)
             except SchedlibError as error:
@@ -101,14 +107,26 @@ class CompiledGraph:
         for i, (source, axis) in self._sizes.items():
             values[self._nodes[i]] = graph.call_method("size", (values[self._nodes[source]], axis))
         for i in self._numbers:
-            node = self._nodes[i]
+            if (node := self._nodes[i]) in values:
+                values[node] = graph.call_method("size", (values[node], 0))
+                continue
             values |= dict.fromkeys(
                 [node, *node.users] if _is_number(node) else [node], _plain(arguments[i])
             )
         graph.output(graph.graph_copy(self._graph.graph, values))
-        shapes = tuple(dict.fromkeys(self._open_axes[i], torch.export.Dim.AUTO) for i in inputs)
-        examples = tuple(arguments[i].detach().clone() for i in inputs)
-        return from_torch(fx.GraphModule(root, graph), examples, dynamic_shapes=shapes)
+        axes = [self._open_axes.get(i, [0]) for i in inputs]
+        shapes = tuple(dict.fromkeys(own, torch.export.Dim.DYNAMIC) for own in axes)
+        examples = tuple(_as_input(arguments[i]).clone() for i in inputs)
+        mod = from_torch(fx.GraphModule(root, graph), examples, dynamic_shapes=shapes)
+        pairs = zip(mod["main"].params, axes, strict=True)
+        if any(static(param.ty.shape[axis]) is not None for param, own in pairs for axis in own):
+            raise SchedlibError("An operator needs a fixed size: pass dynamic=False.")
+        return mod
+
+
+def _as_input(value: Any) -> torch.Tensor:
+    """An integer that varies is passed as the length of a tensor that nothing reads."""
+    return torch.empty(value, dtype=torch.uint8) if isinstance(value, int) else value.detach()
 
 
 def _is_weight(node: fx.Node) -> bool:

@@ -57,7 +57,7 @@ def test_tune_then_bench(schedlib, model):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("compile m.onnx", "Input 'x' has no fixed shape"),
+        ("compile m.onnx --threads 0", "threads must be from 1"),
         ("compile m.onnx --shape y=1,30", "no input 'y'. It has: x"),
         ("compile m.onnx --shape x=1,2,3", "has 2 dimensions"),
         ("compile m.onnx --shape x=1,-3", "Bad --shape"),
