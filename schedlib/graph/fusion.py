@@ -7,6 +7,7 @@ from schedlib.analysis.reductions import is_contraction
 from schedlib.analysis.stages import Stage, read_stages
 from schedlib.base import marks
 from schedlib.base.errors import DoesNotFit
+from schedlib.graph.ordering import casts_first
 
 # Relax's OpPatternKind.
 _INJECTIVE, _TAKES_EPILOGUE = 2, 4
@@ -24,7 +25,7 @@ def fuse(mod: ir.IRModule) -> ir.IRModule:
         relax.transform.DeadCodeElimination(),
     ):
         mod = step(mod)
-    return mod
+    return casts_first(mod)
 
 
 def _pattern(func: tirx.PrimFunc) -> int | None:

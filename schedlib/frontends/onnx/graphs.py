@@ -1,0 +1,97 @@
+"""Queries on ONNX graphs: the order of their nodes, and the bodies of functions."""
+
+from collections.abc import Iterator, Sequence
+
+import onnx
+import onnx.inliner
+from onnx import defs, helper
+
+from schedlib.base.errors import SchedlibError
+
+_INLINED = "schedlib.inlined"
+
+
+def domain_of(item: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
+    return "" if item.domain == "ai.onnx" else str(item.domain)
+
+
+def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {domain_of(entry): entry.version for entry in owner.opset_import}
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def reads(node: onnx.NodeProto) -> Iterator[str]:
+    """Its inputs, and whatever its subgraphs name."""
+    yield from filter(None, node.input)
+    for graph in subgraphs(node):
+        yield from (output.name for output in graph.output)
+        for inner in graph.node:
+            yield from reads(inner)
+
+
+def needed_nodes(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[onnx.NodeProto]:
+    """Those that the outputs depend on, each after its operands, and otherwise as they stood."""
+    writer = {name: i for i, node in enumerate(nodes) for name in node.output if name}
+    before = [[writer[name] for name in reads(node) if name in writer] for node in nodes]
+    needed, pending = set(), [writer[name] for name in outputs if name in writer]
+    while pending:
+        if (position := pending.pop()) not in needed:
+            needed.add(position)
+            pending += before[position]
+    order: dict[int, None] = {}
+    for first in sorted(needed):
+        path = [first]
+        while path:
+            earlier = next((i for i in before[path[-1]] if i not in order), None)
+            if earlier is None:
+                order[path.pop()] = None
+            elif earlier in path:
+                raise SchedlibError(f"The graph has a cycle through {nodes[earlier].output[0]!r}.")
+            else:
+                path.append(earlier)
+    return [nodes[position] for position in order]
+
+
+def schema_of(node: onnx.NodeProto, opsets: dict[str, int]) -> defs.OpSchema | None:
+    arguments = node.op_type, opsets.get(domain_of(node), 1), domain_of(node)
+    return defs.get_schema(*arguments) if defs.has(*arguments) else None
+
+
+def has_body(schema: defs.OpSchema | None) -> bool:
+    return schema is not None and (schema.has_function or schema.has_context_dependent_function)
+
+
+def body_of(
+    node: onnx.NodeProto, schema: defs.OpSchema, types: Sequence[onnx.TypeProto]
+) -> onnx.FunctionProto:
+    """The function by which the standard defines an operator, for inputs of these types."""
+    if schema.has_context_dependent_function:
+        data = schema.get_context_dependent_function_with_opset_version(
+            min(schema.context_dependent_function_opset_versions),
+            node.SerializeToString(),
+            [kind.SerializeToString() for kind in types],
+        )
+    else:
+        data = schema.get_function_with_opset_version(min(schema.function_opset_versions))
+    function = onnx.FunctionProto.FromString(data)
+    defaults = [attribute.default_value for attribute in schema.attributes.values()]
+    function.attribute_proto.extend(default for default in defaults if default.name)
+    return function
+
+
+def inlined(node: onnx.NodeProto, function: onnx.FunctionProto) -> onnx.GraphProto:
+    """A graph with the inputs and outputs of one call, which holds the function's nodes."""
+    call = helper.make_node(function.name, node.input, node.output, domain=_INLINED)
+    call.attribute.extend(node.attribute)
+    inputs = [onnx.ValueInfoProto(name=name) for name in dict.fromkeys(node.input) if name]
+    outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+    model = helper.make_model(
+        helper.make_graph([call], "call", inputs, outputs),
+        opset_imports=[*function.opset_import, helper.make_opsetid(_INLINED, 1)],
+        functions=[function],
+    )
+    model.functions[0].domain, model.functions[0].overload = _INLINED, ""
+    return onnx.inliner.inline_local_functions(model).graph

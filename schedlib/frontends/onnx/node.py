@@ -1,0 +1,205 @@
+"""One ONNX node, as a converter sees it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from tvm import ir, relax, te, tirx
+from tvm.relax.frontend.onnx import onnx_frontend
+
+from schedlib.base.errors import SchedlibError
+from schedlib.frontends.onnx.extents import Extent, Extents, expression
+from schedlib.graph.rewriter import as_constant, constant, shape_of
+
+STOCK = onnx_frontend._get_convert_map()
+
+
+@dataclass
+class Sizes:
+    """A small tensor whose elements are numbers, or expressions of the symbolic extents."""
+
+    items: list[Any]
+    shape: tuple[int, ...]
+    dtype: str
+    tensor: ir.Expr | None = None  # once something has needed it at run time
+
+
+class Attributes(dict[str, Any]):
+    """They note which of them are read. One that no converter reads has not been honoured."""
+
+    def __init__(self, values: dict[str, Any], read: set[str] | None = None):
+        super().__init__(values)
+        self.read = set() if read is None else read
+
+    def __getitem__(self, name: str) -> Any:
+        self.read.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+
+@dataclass
+class Node:
+    proto: onnx.NodeProto
+    values: list[Any]  # each a Relax expression, `Sizes`, or None where it is left out
+    attributes: Attributes
+    wanted: list[bool]  # whether anything reads each output
+    opsets: dict[str, int]
+    importer: Any
+
+    @property
+    def builder(self) -> relax.BlockBuilder:
+        return self.importer.bb
+
+    @property
+    def extents(self) -> Extents:
+        return self.importer.extents
+
+    @property
+    def opset(self) -> int:
+        return self.opsets.get("", 1)
+
+    def has(self, position: int) -> bool:
+        return position < len(self.values) and self.values[position] is not None
+
+    def wants(self, *positions: int) -> bool:
+        return any(self.wanted[p] for p in positions if p < len(self.wanted))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        value = self.attributes.get(name, default)
+        return value.decode() if isinstance(value, bytes) else value
+
+    def choice(self, name: str, *allowed: Any) -> Any:
+        """An attribute that must be one of these. The first is its default."""
+        if (value := self.get(name, allowed[0])) not in allowed:
+            raise SchedlibError(f"{name}={value!r} is not supported")
+        return value
+
+    def __getitem__(self, position: int) -> Any:
+        return self.tensor(self.values[position]) if self.has(position) else None
+
+    def tensors(self) -> list[Any]:
+        return [self[position] for position in range(len(self.values))]
+
+    def tensor(self, value: Any) -> Any:
+        return self.importer.tensor(value)
+
+    def shape(self, position: int = 0) -> list[Extent]:
+        return self.shape_of(self.values[position])
+
+    def shape_of(self, value: Any) -> list[Extent]:
+        if isinstance(value, Sizes):
+            return list(value.shape)
+        if (shape := shape_of(self.builder.normalize(value))) is None:
+            raise SchedlibError("the rank of an operand is known only at run time")
+        return [e.value if isinstance(e, tirx.IntImm) else e for e in shape]
+
+    def dtype(self, position: int = 0) -> str:
+        value = self.values[position]
+        return value.dtype if isinstance(value, Sizes) else str(value.ty.dtype)
+
+    def axis(self, axis: int, position: int = 0) -> int:
+        if not -(rank := len(self.shape(position))) <= axis < rank:
+            raise SchedlibError(f"axis {axis} is out of range for {rank} dimensions")
+        return axis % rank
+
+    def known(self, position: int) -> list[Any] | None:
+        """An input's elements, unless they depend on data."""
+        value = self.values[position]
+        if isinstance(value, Sizes):
+            return value.items
+        if (array := constant(value)) is not None:
+            return list(array.ravel().tolist())
+        return [] if any(self.extents.equal(e, 0) for e in self.shape(position)) else None
+
+    def fixed(self, name: str, position: int, default: Any = None) -> Any:
+        """The numbers in a constant input, which older opsets give as an attribute."""
+        if not self.has(position):
+            value = self.get(name)
+            return default if value is None else np.ravel(value).tolist()
+        if isinstance(self.values[position], Sizes) or (items := self.known(position)) is None:
+            raise SchedlibError(f"its input {name!r} must be a constant")
+        return items
+
+    def sizes(self, name: str, position: int) -> list[Extent]:
+        """The same for sizes, which may also be symbolic, or be read from a tensor at run time."""
+        if not self.has(position):
+            return list(self.get(name, []))
+        if (items := self.known(position)) is not None:
+            return list(items)
+        if not isinstance(count := (self.shape(position) or [1])[0], int):
+            raise SchedlibError(f"the length of its input {name!r} must be fixed")
+        # A symbol is never negative, so each size is a difference of two.
+        flat = relax.op.astype(relax.op.reshape(self[position], [count]), "int64")
+        parts = relax.op.nn.relu(relax.op.concat([flat, relax.op.negative(flat)]))
+        symbols = [self.extents.symbol(f"{name}_{i}") for i in range(2 * count)]
+        shape = relax.op.tensor_to_shape(self.builder.emit(parts))
+        self.builder.match_cast(shape, relax.ShapeType(symbols))
+        return [symbols[i] - symbols[count + i] for i in range(count)]
+
+    def is_from_data(self, *positions: int) -> bool:
+        return any(self.has(position) and self.known(position) is None for position in positions)
+
+    def number(self, value: Any, dtype: str | None = None) -> ir.Expr:
+        """A constant, of the first input's type by default."""
+        return as_constant(np.asarray(value).astype(dtype or self.dtype()))
+
+    def reshape(self, value: Any, shape: Sequence[Extent]) -> ir.Expr:
+        """In this shape, a 0 is a size."""
+        return self.builder.normalize(relax.op.reshape(value, relax.ShapeExpr(list(shape))))
+
+    def compute(
+        self, shape: Sequence[Extent], element: Callable[..., Any], *operands: Any
+    ) -> ir.Expr:
+        """`element` takes the index, and then the operands: tensors, or lists of extents."""
+        name = self.proto.op_type.lower()
+
+        def stage(extents: list[ir.Expr], *inner: Any) -> te.Tensor:
+            return te.compute(extents, lambda *index: element(list(index), *inner), name)
+
+        outer = [
+            list(map(expression, x)) if isinstance(x, list) else self.builder.normalize(x)
+            for x in (list(shape), *operands)
+        ]
+        return self.builder.emit_te(stage, *outer, primfunc_name_hint=name)
+
+    def apply(self, operator: str, *values: Any, **attributes: Any) -> Any:
+        """Another standard operator, as opset 23 defines it. Lists and arrays become constants."""
+        operands = [self._operand(value) for value in values]
+        names = ["" if value is None else f"x{i}" for i, value in enumerate(values)]
+        proto = onnx.helper.make_node(operator, names, ["y"], **attributes)
+        return self.importer.convert(proto, operands, [True], {"": 23})[0]
+
+    def stock(self, *values: Any, **changes: Any) -> Any:
+        """What TVM's converter makes of this node, or of it with other inputs or attributes."""
+        custom = {"name": self.proto.name, "num_outputs": len(self.proto.output)}
+        merged = {**self.attributes, **changes, "tvm_custom": custom}
+        attributes = Attributes(
+            {name: value for name, value in merged.items() if value is not None},
+            self.attributes.read,
+        )
+        inputs = onnx_frontend.onnx_input(values or self.tensors())
+        convert = STOCK[self.proto.op_type].get_converter(self.opset)
+        return convert(self.builder, inputs, attributes, [{}, {}])
+
+    def _operand(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return known_tensor(list(map(self.extents.simplify, value)), (len(value),), "int64")
+        if isinstance(value, np.ndarray):
+            return as_constant(value)
+        return self.builder.normalize(value) if isinstance(value, ir.Expr) else value
+
+
+def known_tensor(items: list[Any], shape: Sequence[int], dtype: str) -> Any:
+    if any(isinstance(item, ir.Expr) for item in items):
+        return Sizes(items, tuple(shape), dtype)
+    return as_constant(np.array(items).astype(dtype).reshape(shape))
+
+
+def typed(item: Any, dtype: str) -> ir.Expr:
+    if isinstance(item, ir.Expr):
+        return item
+    return tirx.const(bool(item) if dtype == "bool" else item, dtype)

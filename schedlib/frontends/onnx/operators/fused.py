@@ -1,0 +1,2 @@
+CONVERTERS = {}
+simplified_layer_norm = None

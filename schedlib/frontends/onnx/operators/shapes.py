@@ -1,0 +1,299 @@
+"""Operators that take or give shapes, for extents that are fixed, symbolic or read from data."""
+
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import onnx
+from tvm import ir, relax, tirx
+
+from schedlib.base.errors import SchedlibError
+from schedlib.frontends.onnx.extents import LARGEST, Extent, expression, is_one, product
+from schedlib.frontends.onnx.node import Node, known_tensor
+from schedlib.frontends.onnx.operators.arithmetic import retyped
+from schedlib.frontends.onnx.operators.types import checked_type
+from schedlib.graph.rewriter import constant, is_constant
+
+op = relax.op
+
+
+def _is_fixed(*groups: list[Any]) -> bool:
+    return not any(isinstance(item, ir.Expr) for group in groups for item in group)
+
+
+def _settled(node: Node, shape: list[Extent], *positions: int) -> list[Extent]:
+    """A result's shape, which follows from these inputs."""
+    shape = [node.extents.simplify(extent) for extent in shape]
+    for extent in shape:
+        node.extents.assume_at_most(0, extent)
+    return node.extents.named(shape) if node.is_from_data(*positions) else shape
+
+
+def _shape(node: Node) -> Any:
+    extents = node.shape()[node.get("start", 0) : node.get("end")]
+    return known_tensor(extents, [len(extents)], "int64")
+
+
+def _size(node: Node) -> Any:
+    return known_tensor([node.extents.simplify(product(node.shape()))], [], "int64")
+
+
+def _reshape(node: Node) -> Any:
+    old, new, extents = node.shape(), node.sizes("shape", 1), node.extents
+    copies = not node.get("allowzero", 0)
+    if node.is_from_data(1):
+        for i in range(min(len(old), len(new)) * copies):
+            new[i] = tirx.Select(tirx.EQ(new[i], expression(0)), expression(old[i]), new[i])
+        rest = extents.quotient(old, [tirx.abs(extent) for extent in new])
+        new = [tirx.Select(tirx.EQ(e, expression(-1)), expression(rest), e) for e in new]
+    else:
+        new = [old[i] if copies and extents.equal(e, 0) else e for i, e in enumerate(new)]
+        others = [extent for extent in new if not extents.equal(extent, -1)]
+        if len(new) > len(others) + 1:
+            raise SchedlibError(f"the shape {new} has more than one -1")
+        new = [extents.quotient(old, others) if extents.equal(e, -1) else e for e in new]
+    new = _settled(node, new, 1)
+    extents.assume_equal(extents.simplify(product(old)), extents.simplify(product(new)))
+    if is_constant(node.values[0]) and _is_fixed(new):
+        return node.number(np.reshape(constant(node[0]), new))
+    return node.reshape(node[0], new)
+
+
+def _flatten(node: Node) -> Any:
+    shape, axis = node.shape(), node.get("axis", 1)
+    axis = axis if axis == len(shape) else node.axis(axis)
+    parts = (shape[:axis], shape[axis:])
+    return node.reshape(node[0], [node.extents.simplify(product(part)) for part in parts])
+
+
+def _squeeze(node: Node) -> Any:
+    shape = node.shape()
+    if node.is_from_data(1) or _is_fixed(shape):
+        return node.stock()
+    if not (axes := [node.axis(axis) for axis in node.fixed("axes", 1, [])]):
+        raise SchedlibError("it needs axes, since an open dimension might be 1")
+    for axis in axes:
+        node.extents.assume_equal(shape[axis], 1)
+    return node.reshape(node[0], [extent for d, extent in enumerate(shape) if d not in axes])
+
+
+def _expand(node: Node) -> Any:
+    old, new = node.shape(), _settled(node, node.sizes("shape", 1), 1)
+    if node.is_from_data(1):  # Any of these sizes may turn out to be 1.
+        rank = max(len(old), len(new))
+        old, new = ([1] * (rank - len(shape)) + shape for shape in (old, new))
+        for own, given in zip(old, new, strict=True):
+            if not is_one(own):
+                node.extents.assume_equal(tirx.Select(given == 1, expression(own), given), own)
+        new = [given if is_one(own) else own for own, given in zip(old, new, strict=True)]
+        old = node.shape()
+    new = node.extents.broadcast([old, new])
+    tail = new[len(new) - len(old) :]
+    data = retyped(node, 0, [1 if is_one(a) else b for a, b in zip(old, tail, strict=True)])
+    if len(old) == len(new) and all(map(node.extents.equal, old, new)):
+        return data
+    return op.broadcast_to(data, relax.ShapeExpr(new))
+
+
+def _constant_of_shape(node: Node) -> Any:
+    shape, tensor = _settled(node, node.sizes("input", 0), 0), node.get("value")
+    dtype = "float32" if tensor is None else checked_type(tensor.data_type)
+    value = np.zeros(1) if tensor is None else onnx.numpy_helper.to_array(tensor)
+    if _is_fixed(shape):
+        return node.number(np.full(shape, value.reshape(()), dtype), dtype)
+    return op.broadcast_to(node.number(0 if tensor is None else value, dtype), relax.ShapeExpr(shape))
+
+
+def _range(node: Node) -> Any:
+    dtype = node.dtype()
+    if node.choice("stash_type", 1) and dtype in ("float16", "bfloat16"):
+        wide = [node.apply("Cast", value, to=onnx.TensorProto.FLOAT) for value in node.values]
+        return op.astype(node.apply("Range", *wide), dtype)
+    if node.is_from_data(0, 1, 2) or all(map(is_constant, node.values)):
+        return node.stock()
+    start, limit, step = ((node.known(position) or [])[0] for position in range(3))
+    if "float" in dtype or not isinstance(step, int) or not step:
+        return node.stock()
+    span = expression(limit - start if step > 0 else start - limit).astype("int64")
+    count = node.extents.simplify(tirx.max((span + (abs(step) - 1)) // abs(step), expression(0)))
+    return node.compute([count], lambda i, at: (at[0] + i[0] * step).astype(dtype), [start])
+
+
+def _tile(node: Node) -> Any:
+    if is_constant(node.values[1]) and _is_fixed(node.shape()):
+        return node.stock()
+    old, repeats = node.shape(), node.sizes("repeats", 1)
+    shape = _settled(node, [e * n for e, n in zip(old, repeats, strict=True)], 1)
+
+    def element(index: list[Any], x: Any) -> Any:
+        return x(*(i if is_one(n) else i % e for i, e, n in zip(index, x.shape, repeats, strict=True)))
+
+    return node.compute(shape, element, node[0])
+
+
+def _concat(node: Node) -> Any:
+    axis = node.axis(node.get("axis", 1))
+    shapes = [node.shape(position) for position in range(len(node.values))]
+    if all(map(is_constant, node.values)):
+        return node.number(np.concatenate(list(map(constant, node.values)), axis))
+    for d, column in enumerate(zip(*shapes, strict=True)):
+        for shape in shapes if d != axis else []:
+            shape[d] = node.extents.common(column)
+    return op.concat([retyped(node, p, shape) for p, shape in enumerate(shapes)], axis)
+
+
+def _slice(node: Node) -> Any:
+    if node.is_from_data(3, 4):
+        return node.stock()
+    shape = node.shape()
+    starts, ends = node.sizes("starts", 1), node.sizes("ends", 2)
+    axes = [node.axis(axis) for axis in node.fixed("axes", 3, range(len(starts)))]
+    steps = node.fixed("steps", 4, [1] * len(starts))
+    if len(set(axes)) < len(axes) or not all(steps):
+        raise SchedlibError("its axes must differ, and its steps must not be 0")
+    first, stride, new = [0] * len(shape), [1] * len(shape), list(shape)
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        low, high = (0, shape[axis]) if step > 0 else (-1, shape[axis] - 1)
+        start = _bound(node, start, shape[axis], 0, high)
+        end = _bound(node, end, shape[axis], low, high)
+        span = end - start if step > 0 else start - end
+        if node.is_from_data(1, 2) or not node.extents.at_most_unless_empty(0, span):
+            span = tirx.max(expression(span), expression(0))
+        first[axis], stride[axis] = start, max(-LARGEST, min(step, LARGEST))
+        new[axis] = node.extents.simplify((span + (abs(stride[axis]) - 1)) // abs(stride[axis]))
+    is_static = _is_fixed(starts, ends, [shape[axis] for axis in axes])
+    if is_static and all(new[axis] for axis in axes):
+        return op.strided_slice(node[0], axes, starts, ends, steps)
+    if _is_fixed(starts) and set(steps) == {1} and not any(starts) and not node.is_from_data(2):
+        if all(map(node.extents.equal, shape, new)):
+            return node[0]
+        if not _is_fixed(ends) and all(map(node.extents.equal, ends, [new[a] for a in axes])):
+            return op.strided_slice(node[0], axes, starts, ends, steps, assume_inbound=True)
+
+    def element(index: list[Any], x: Any, at: list[Any]) -> Any:
+        return x(*(a + i * step for a, i, step in zip(at, index, stride, strict=True)))
+
+    return node.compute(_settled(node, new, 1, 2), element, node[0], first)
+
+
+def _bound(node: Node, given: Extent, extent: Extent, low: int, high: Extent) -> Extent:
+    """Where a slice starts or ends, counted from the front and clamped."""
+    extents = node.extents
+    if isinstance(given, int) and abs(given) >= LARGEST:
+        return high if given > 0 else low
+    if extents.at_most(0, given):
+        place = given
+    elif isinstance(given, int) or extents.at_most_unless_empty(given, -1):
+        place = given + extent
+    elif extents.at_most_unless_empty(0, given):
+        place = given
+    else:
+        place = tirx.Select(given < 0, given + extent, given)
+    if not extents.at_most_unless_empty(low, place):
+        place = tirx.max(expression(place), expression(low))
+    if extents.at_most_unless_empty(place, high):
+        return extents.simplify(place)
+    if isinstance(given, ir.Expr) and isinstance(extent, int) and is_constant(node.values[0]):
+        if not node.is_from_data(1, 2):  # A table of positions, which limits the model's length.
+            extents.assume_at_most(place, high)
+            return extents.simplify(place)
+    return extents.simplify(tirx.min(expression(place), expression(high)))
+
+
+def _split(node: Node) -> Any:
+    axis, count = node.axis(node.get("axis", 0)), len(node.proto.output)
+    extent, sizes = node.shape()[axis], node.sizes("split", 1)
+    if node.get("num_outputs", count) != count or len(sizes) not in (0, count):
+        raise SchedlibError(f"its sizes do not match its {count} outputs")
+    if is_even := not sizes:
+        size = (extent + (count - 1)) // count
+        sizes = [size] * (count - 1) + [extent - size * (count - 1)]
+    sizes = _settled(node, sizes, 1)
+    node.extents.assume_equal(node.extents.simplify(sum(sizes)), extent)
+    if count > 1 and _is_fixed(sizes) and all(sizes):
+        return op.split(node[0], count if is_even else list(accumulate(sizes))[:-1], axis)
+    return [part(node, axis, end - n, n) for end, n in zip(accumulate(sizes), sizes, strict=True)]
+
+
+def part(node: Node, axis: int, start: Extent, size: Extent) -> Any:
+    """A piece of the first input, which is known to lie inside it."""
+    shape = node.shape()
+    shape[axis] = size
+
+    def element(index: list[Any], x: Any, at: list[Any]) -> Any:
+        return x(*index[:axis], index[axis] + at[0], *index[axis + 1 :])
+
+    return node.compute(shape, element, node[0], [node.extents.simplify(start)])
+
+
+def _pad(node: Node) -> Any:
+    old, mode = node.shape(), node.choice("mode", "constant", "reflect", "edge", "wrap")
+    pads = node.sizes("paddings" if "paddings" in node.attributes else "pads", 1)
+    axes = [node.axis(axis) for axis in node.fixed("axes", 3, range(len(old)))]
+    if len(pads) != 2 * len(axes):
+        raise SchedlibError(f"it has {len(pads)} pads for {len(axes)} axes")
+    before, after = [0] * len(old), [0] * len(old)
+    for i, axis in enumerate(axes):
+        before[axis], after[axis] = pads[i], pads[len(axes) + i]
+    sides = list(zip(before + after, old + old, strict=True))
+    if _is_fixed(pads) and (not node.has(2) or is_constant(node.values[2])) and node.opset > 1:
+        is_short = all(not pad or not isinstance(e, int) or pad < e for pad, e in sides)
+        if mode == "constant" or (min(pads, default=0) >= 0 and is_short):
+            for pad, extent in sides if mode != "constant" else []:
+                node.extents.assume_at_most(pad and pad + (mode == "reflect"), extent)
+            return node.stock()
+    new = _settled(node, [a + e + b for a, e, b in zip(before, old, after, strict=True)], 1)
+    value = node.reshape(node[2], []) if node.has(2) else node.number(node.get("value", 0))
+    padded = [not (node.extents.equal(a, 0) and node.extents.equal(b, 0)) for a, b in zip(before, after, strict=True)]
+
+    def element(index: list[Any], x: Any, fill: Any, front: list[Any], back: list[Any]) -> Any:
+        at, inside = list(index), []
+        for d in (d for d in range(len(at)) if padded[d]):
+            at[d] = index[d] - front[d]
+            inside += [at[d] >= 0, at[d] < x.shape[d]]
+            # A negative pad crops, before anything is mirrored or repeated.
+            first = tirx.max(-front[d], expression(0))
+            size = x.shape[d] - first - tirx.max(-back[d], expression(0))
+            at[d] = first + _folded_index(mode, at[d] - first, size)
+        if mode != "constant" or not inside:
+            return x(*at)
+        return tirx.if_then_else(tirx.all(*inside), x(*at), fill())
+
+    return node.compute(new, element, node[0], value, before, after)
+
+
+def _folded_index(mode: str, place: ir.Expr, size: ir.Expr) -> ir.Expr:
+    if mode == "edge":
+        return tirx.max(tirx.min(place, size - 1), expression(0))
+    if mode == "wrap":
+        return place % size
+    if mode == "reflect":
+        return size - 1 - tirx.abs(place % tirx.max(2 * size - 2, expression(1)) - (size - 1))
+    return place
+
+
+def _space_to_depth(node: Node) -> Any:
+    return node.stock() if node.choice("mode", "DCR", "CRD") == "DCR" else None
+
+
+def _identity(node: Node) -> Any:
+    return [node.values[0]]
+
+
+CONVERTERS = {
+    "Concat": _concat,
+    "ConstantOfShape": _constant_of_shape,
+    "Expand": _expand,
+    "Flatten": _flatten,
+    "Identity": _identity,
+    "Pad": _pad,
+    "Range": _range,
+    "Reshape": _reshape,
+    "Shape": _shape,
+    "Size": _size,
+    "Slice": _slice,
+    "SpaceToDepth": _space_to_depth,
+    "Split": _split,
+    "Squeeze": _squeeze,
+    "Tile": _tile,
+}
