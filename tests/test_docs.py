@@ -6,19 +6,16 @@ import runpy
 import shlex
 from pathlib import Path
 
-import numpy as np
-import onnx
 import pytest
-from onnx_models import Net
 from support import check_matmul, forget_log_handlers, free_port, matmul
 
 import schedlib
-from schedlib.cli import command_parser, main
+from schedlib.cli import command_parser
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-# These need something set up, and have tests of their own below.
-SET_UP = ("boards.md", "calls.md", "models.md")
+# These need something set up, and have tests of their own.
+SET_UP = ("boards.md", "calls.md", "deploying.md")
 
 
 def blocks(name, language):
@@ -57,14 +54,6 @@ def test_the_call_for_a_board_gets_as_far_as_the_tracker(monkeypatch):
     monkeypatch.setenv("TVM_TRACKER_PORT", str(free_port()))
     with pytest.raises(schedlib.SchedlibError, match="No RPC tracker"):
         run_page("boards.md", schedlib=schedlib, mod=matmul(8, 8, 8))
-
-
-def test_loading_a_compiled_model():
-    n, image = Net(2, 5), np.float32(np.arange(-5, 5)).reshape(2, 5)
-    onnx.save(n.model(n("Relu", "x")), "model.onnx")
-    assert main(["compile", "model.onnx"]) == 0
-    result = run_page("models.md", image=image)["result"]
-    np.testing.assert_array_equal(result.numpy(), np.maximum(image, 0))
 
 
 def test_every_command_parses():

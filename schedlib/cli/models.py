@@ -19,11 +19,11 @@ from schedlib.api import planned
 from schedlib.base import signature
 from schedlib.base.environment import thread_count
 from schedlib.base.errors import SchedlibError, summarize
-from schedlib.base.terminal import step
+from schedlib.base.terminal import step, without_idle_warnings
 from schedlib.base.text import format_seconds, format_table
 from schedlib.cli.timing import speed_ratio, time_by_function, time_in_turns
 from schedlib.frontends.onnx import OnnxModel, load_onnx
-from schedlib.frontends.onnx import _parse_shape as parse_shape
+from schedlib.frontends.onnx.commands import parse_shape
 from schedlib.pipeline import Pipeline
 from schedlib.runtime.threads import checked_count, run_on
 from schedlib.target.resolve import is_cpu, missing_here, target_config
@@ -185,7 +185,7 @@ def _planned(mod: ir.IRModule, options: argparse.Namespace) -> Pipeline:
         work_dir = work_dir or DEFAULT_WORK_DIR
     _verify(mod, work_dir, options)
     switches = {"vector_math": options.vector_math, "winograd": options.winograd}
-    with step("scheduling"):
+    with step("scheduling"), without_idle_warnings():
         return planned(mod, options.target, work_dir, builds=True, **switches)
 
 

@@ -96,7 +96,7 @@ class CompiledGraph:
             return self._builds.setdefault((numbers, weights), (model, inputs))
 
     def _imported(self, arguments: Sequence[Any], inputs: list[int]) -> Any:
-        """A copy of the graph whose inputs are only tensors, with the rest bound or read off them."""
+        """From a copy of the graph that takes only tensors. The rest is bound, or read off them."""
         graph, root, values = fx.Graph(), copy.copy(self._graph), {}
         for i in inputs:
             values[self._nodes[i]] = graph.placeholder(f"input_{i}")

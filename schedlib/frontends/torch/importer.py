@@ -1,4 +1,4 @@
-"""TVM's importer, with our table, and each result checked against the type that PyTorch inferred."""
+"""TVM's importer with our table, each result checked against the type that PyTorch inferred."""
 
 import operator
 from collections.abc import Iterator, Mapping
@@ -239,10 +239,8 @@ class _Importer(ExportedProgramImporter):
                 type(a) is type(b) is int and a != b for a, b in pairs
             ):
                 raise SchedlibError(f"TVM gives the shape {dims(value)} for {shape}")
-            if all(
-                sym.Analyzer().can_prove_equal(a, b)
-                for a, b in zip(shape_of(value), relax.ShapeExpr(shape).values, strict=True)
-            ):
+            extents = zip(value.ty.shape.values, relax.ShapeExpr(shape).values, strict=True)
+            if all(sym.Analyzer().can_prove_equal(a, b) for a, b in extents):
                 return value
         return self.block_builder.match_cast(value, relax.TensorType(shape, value.ty.dtype))
 
@@ -315,7 +313,7 @@ def _elements(value: Any) -> float:
 def _output_names(program: ExportedProgram) -> Iterator[str]:
     """A dict's keys, as in Hugging Face's results; else positions."""
 
-    def paths(spec: Any) -> Iterator[list[str]]:
+    def paths(spec: Any) -> Iterator[list[Any]]:
         if spec.is_leaf():
             yield []
         children = spec.children()

@@ -175,7 +175,7 @@ def _embedding(emit: Emitter, table: Any, indices: Any, *_: Any) -> ir.Expr:
 
 @converts("index.Tensor _unsafe_index.Tensor")
 def _index(emit: Emitter, x: Any, indices: list[Any]) -> ir.Expr:
-    """NumPy's rule: the indices broadcast together, and their axes lead unless they are adjacent."""
+    """As in NumPy, the indices broadcast together, and their axes lead unless adjacent."""
     axes = [axis for axis, index in enumerate(indices) if index is not None]
     given = [indices[axis] for axis in axes]
     if any(str(index.ty.dtype) in ("bool", "uint8") for index in given):

@@ -33,7 +33,8 @@ def as_program(model: Any, example: Any, dynamic_shapes: Any) -> ExportedProgram
         return _exported(model, example, dynamic_shapes)
     if not isinstance(model, ExportedProgram | str | os.PathLike):
         raise SchedlibError(
-            f"model must be a Module, an ExportedProgram or a .pt2 file, not {type(model).__name__}."
+            "model must be a Module, an ExportedProgram or a .pt2 file, "
+            f"not {type(model).__name__}."
         )
     if example is not None or dynamic_shapes is not None:
         raise SchedlibError("example and dynamic_shapes are for a Module. This one is exported.")
@@ -81,7 +82,7 @@ def _read(path: Path) -> ExportedProgram:
 
 
 def _container_types(path: Path) -> set[str]:
-    """Such as Hugging Face's results. We need only their keys, so their package need not be here."""
+    """Such as Hugging Face's results. Only their keys matter, so their package may be absent."""
     with zipfile.ZipFile(path) as archive:
         graphs = [archive.read(n) for n in archive.namelist() if n.endswith("models/model.json")]
     return {name.decode() for text in graphs for name in _CONTAINER_TYPE.findall(text)}

@@ -82,7 +82,8 @@ class Sizes:
     def check_given_names(self) -> None:
         if unknown := [name for name in self._given if name and name not in self._names]:
             raise SchedlibError(
-                f"The model has no input or dimension {unknown[0]!r}. It has: {', '.join(self._names)}."
+                f"The model has no input or dimension {unknown[0]!r}. "
+                f"It has: {', '.join(self._names)}."
             )
 
     def _new(self, size: sympy.Expr, axis: int, wanted: Any) -> ir.Expr:
@@ -99,7 +100,8 @@ class Sizes:
             return tirx.Var(wanted, "int64")
         if not isinstance(wanted, int) or wanted < least or wanted > min(most, default=wanted):
             raise SchedlibError(
-                f"{name} was exported for {least} to {min(most, default='any size')}, not {wanted!r}."
+                f"{name} was exported for {least} to {min(most, default='any size')}, "
+                f"not {wanted!r}."
             )
         return tirx.const(wanted, "int64")
 
