@@ -50,6 +50,6 @@ def test_from_cpp(monkeypatch):
     (script,) = re.findall(r"```sh\n(SITE=.*?)```", PAGE, re.DOTALL)
     printed = subprocess.check_output(["sh", "-ec", script], text=True)
     assert list(map(float, printed.split())) == TABLE[[3, 1, 4]].ravel().tolist()
-    refused = subprocess.run(["./serve", "model.so", "10"], capture_output=True, text=True)
+    refused = subprocess.run(["./serve", "./model.so", "10"], capture_output=True, text=True)
     assert refused.returncode == 1 and "out of range" in refused.stderr
     assert "libtvm_compiler" not in subprocess.check_output(["ldd", "serve"], text=True)
