@@ -1,6 +1,14 @@
 """ONNX's own node tests, run through `from_onnx` and `compile`."""
 
+import json
+import os
+import re
+import sys
 import warnings
+from collections import Counter
+
+if __name__ == "__main__":
+    os.environ["TVM_NUM_THREADS"] = "1"  # TVM's workers do not survive a fork.
 
 import numpy as np
 import onnx
@@ -8,7 +16,8 @@ import tvm
 from tvm import relax
 
 import schedlib
-from schedlib.frontends.onnx import from_onnx
+from schedlib import from_onnx
+from schedlib.base.errors import summarize
 
 
 def all_cases():
@@ -69,3 +78,32 @@ def _leaves(value):
     else:
         for item in value:
             yield from _leaves(item)
+
+
+def _report(case):
+    """In a process of its own, so that a crash is one more verdict."""
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        try:
+            verdict = outcome(case)
+        except Exception as error:
+            verdict = "failed", summarize(error)
+        os.write(writer, json.dumps(verdict).encode())
+        os._exit(0)
+    os.close(writer)
+    with os.fdopen(reader) as answer:
+        verdict = json.loads(answer.read() or '["crashed", ""]')
+    os.waitpid(child, 0)
+    return verdict
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    counts, cases = Counter(), all_cases()
+    outcome(cases[0])  # Each child then finds everything imported.
+    for case in cases:
+        if re.search(sys.argv[1] if sys.argv[1:] else "", case.name):
+            verdict, why = _report(case)
+            counts[verdict] += 1
+            print(verdict, case.name, why, sep="\t", flush=True)
+    print(dict(counts))

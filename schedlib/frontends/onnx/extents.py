@@ -117,6 +117,10 @@ class Extents:
             self._builder.match_cast(relax.ShapeExpr([1]), holds, f"needs {text}")
 
 
+def is_fixed(*groups: Sequence[Extent]) -> bool:
+    return not any(isinstance(extent, ir.Expr) for group in groups for extent in group)
+
+
 def is_one(extent: Extent) -> bool:
     return isinstance(extent, int) and extent == 1
 

@@ -29,7 +29,11 @@ def import_model(model: onnx.ModelProto, shapes: dict[str, Shape]) -> ir.IRModul
     importer = Importer(model, shapes)
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")  # TVM's are about renamed inputs and open dimensions.
-        mod = importer.from_onnx(model.graph, importer.opsets.get("", 1))
+        try:
+            mod = importer.from_onnx(model.graph, importer.opsets.get("", 1))
+        finally:
+            if importer.is_building:
+                importer.bb._end_block()  # Or else TVM prints a warning of its own.
     names = {
         signature.INPUT_NAMES: list(shapes),
         signature.OUTPUT_NAMES: [output.name for output in model.graph.output],
@@ -46,7 +50,7 @@ class Importer(ONNXGraphImporter):
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         names = dict.fromkeys(e for shape in shapes.values() for e in shape if isinstance(e, str))
         self._symbols: dict[int | str, Any] = {name: self.extents.symbol(name) for name in names}
-        self._shapes = shapes
+        self._shapes, self.is_building = shapes, False
         self.scope: Scope = self._nodes
 
     def limits(self) -> dict[int | str, list[int]]:
@@ -147,15 +151,13 @@ class Importer(ONNXGraphImporter):
             raise SchedlibError(f"These ONNX operators are not supported: {', '.join(missing)}.")
 
     def _construct_nodes(self, graph: onnx.GraphProto) -> None:
-        try:
-            results = self.walk(graph, self._nodes, self.opsets)
-            for output, result in zip(graph.output, results, strict=True):
-                if not isinstance(result, ir.Expr | Sizes):
-                    raise SchedlibError(f"Output {output.name!r} is an empty optional.")
-                self._nodes[output.name] = self.tensor(result)
-        except SchedlibError:
-            self.bb._end_block()  # Or else TVM prints a warning of its own.
-            raise
+        self.is_building = True
+        results = self.walk(graph, self._nodes, self.opsets)
+        for output, result in zip(graph.output, results, strict=True):
+            if not isinstance(result, ir.Expr | Sizes):
+                raise SchedlibError(f"Output {output.name!r} is an empty optional.")
+            self._nodes[output.name] = self.tensor(result)
+        self.is_building = False
 
     def _missing(
         self, nodes: Sequence[onnx.NodeProto], opsets: dict[str, int], callers: tuple[Any, ...]

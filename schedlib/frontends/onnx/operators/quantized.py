@@ -1,1 +1,102 @@
-CONVERTERS = {}
+"""Operators on quantized tensors. Their sums are taken in int32, and so are exact."""
+
+from typing import Any
+
+import numpy as np
+from tvm import relax
+
+from schedlib.frontends.onnx.node import Node
+from schedlib.frontends.onnx.operators.types import checked_type
+
+op = relax.op
+
+
+def _spread(node: Node, position: int, rank: int, axis: int) -> Any:
+    """A scale or a zero point, so that a vector of them lies along one axis."""
+    if len(shape := node.shape(position)) != 1 or rank == 0:
+        return node[position] if shape != [1] else node.reshape(node[position], [])
+    return node.reshape(node[position], [*shape, *[1] * (rank - 1 - axis % rank)])
+
+
+def _parameter(node: Node, position: int) -> Any:
+    """That of QuantizeLinear or DequantizeLinear: for the tensor, an axis, or blocks along one."""
+    shape, axis = node.shape(), node.get("axis", 1)
+    if not (block := node.get("block_size", 0)):
+        return _spread(node, position, len(shape), axis)
+    axis = node.axis(axis)
+    return node.compute(
+        shape, lambda i, x: x(*i[:axis], i[axis] // block, *i[axis + 1 :]), node[position]
+    )
+
+
+def _saturated(node: Node, real: Any, zero: Any, dtype: str) -> Any:
+    rounded = op.astype(op.round(real), "float32")
+    shifted = rounded if zero is None else rounded + op.astype(zero, "float32")
+    return op.astype(op.clip(shifted, *map(float, (np.iinfo(dtype).min, np.iinfo(dtype).max))), dtype)
+
+
+def _quantize(node: Node) -> Any:
+    code = node.get("output_dtype", 0)
+    dtype = checked_type(code) if code else node.dtype(2) if node.has(2) else "uint8"
+    precision = checked_type(node.get("precision")) if node.get("precision") else node.dtype(1)
+    if not node.get("block_size") and {node.dtype(), node.dtype(1), precision} == {"float32"}:
+        if node.has(2) or not node.shape(1):
+            return node.stock(precision=None)
+    real = op.astype(node[0], precision) / op.astype(_parameter(node, 1), precision)
+    return _saturated(node, real, _parameter(node, 2) if node.has(2) else None, dtype)
+
+
+def _dequantize(node: Node) -> Any:
+    code = node.get("output_dtype", 0)
+    dtype = checked_type(code) if code else node.dtype(1)
+    if not node.get("block_size") and dtype == node.dtype(1) == "float32":
+        if node.has(2) or not node.shape(1):
+            return node.stock()
+    whole = op.astype(node[0], "int32")
+    whole = whole - op.astype(_parameter(node, 2), "int32") if node.has(2) else whole
+    return op.astype(op.astype(whole, "float32") * op.astype(_parameter(node, 1), "float32"), dtype)
+
+
+def _centred(node: Node, position: int, zero: int, axis: int) -> Any:
+    whole = op.astype(node[position], "int32")
+    if not node.has(zero):
+        return whole
+    return whole - op.astype(_spread(node, zero, len(node.shape(position)), axis), "int32")
+
+
+def _integer_convolution(node: Node, data: Any, kernel: Any, bias: Any = None) -> Any:
+    return node.apply("Conv", data, kernel, bias, **{name: node.get(name) for name in node.attributes})
+
+
+def _conv_integer(node: Node) -> Any:
+    return _integer_convolution(node, _centred(node, 0, 2, 1), _centred(node, 1, 3, 0))
+
+
+def _rescaled(node: Node, sums: Any, rows: int, columns: int) -> Any:
+    """The scales are inputs 1, 4 and 6, and the result's zero point is input 7."""
+    rank = len(node.shape_of(sums))
+    left, right, result = (
+        op.astype(_spread(node, position, rank, axis), "float32")
+        for position, axis in ((1, rows), (4, columns), (6, rows))
+    )
+    real = op.astype(sums, "float32") * (left * right / result)
+    return _saturated(node, real, _spread(node, 7, rank, rows), node.dtype(7))
+
+
+def _qlinear_conv(node: Node) -> Any:
+    sums = _integer_convolution(node, _centred(node, 0, 2, 1), _centred(node, 3, 5, 0), node[8])
+    return _rescaled(node, sums, 1, 1)
+
+
+def _qlinear_matmul(node: Node) -> Any:
+    sums = node.apply("MatMul", _centred(node, 0, 2, -2), _centred(node, 3, 5, -1))
+    return _rescaled(node, sums, -2, -1)
+
+
+CONVERTERS = {
+    "ConvInteger": _conv_integer,
+    "DequantizeLinear": _dequantize,
+    "QLinearConv": _qlinear_conv,
+    "QLinearMatMul": _qlinear_matmul,
+    "QuantizeLinear": _quantize,
+}

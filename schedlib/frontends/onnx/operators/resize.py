@@ -1,1 +1,236 @@
-CONVERTERS = {}
+"""Resize and Upsample: by TVM's operator where that is right, or else one axis at a time."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from tvm import relax, te, tirx
+
+from schedlib.base.errors import SchedlibError
+from schedlib.frontends.onnx.extents import Extent, expression, is_fixed
+from schedlib.frontends.onnx.node import Node
+
+_IN_TVM = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
+_TRANSFORMS = (*_IN_TVM, "half_pixel_symmetric", "tf_half_pixel_for_nn", "tf_crop_and_resize")
+_ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+
+
+@dataclass(frozen=True)
+class Stretch:
+    axis: int
+    size: Extent
+    scale: float | None  # None if it is the ratio of the sizes
+    region: tuple[float, float] = (0, 1)
+
+
+@dataclass(frozen=True)
+class Filter:
+    mode: str
+    transform: str = "asymmetric"
+    rounding: str = "floor"
+    antialias: bool = False
+    cubic: float = -0.75
+    excludes_outside: bool = False
+    extrapolation: float = 0
+
+    def centre(self, stretch: Stretch, place: Any, old: Any, new: Any) -> Any:
+        """Where an output lies in the input. As in ONNX Runtime, float32 decides the ties."""
+        x, old, new = (value.astype("float32") for value in (place, old, new))
+        scale = _ratio(stretch, old, new)
+        if self.transform == "asymmetric":
+            return x / scale
+        if self.transform == "tf_half_pixel_for_nn":
+            return (x + 0.5) / scale
+        if self.transform == "align_corners":
+            return x * (old - 1) / tirx.max(new - 1, _real(1))
+        if self.transform == "tf_crop_and_resize":
+            start, end = map(_real, stretch.region)
+            spread = start * (old - 1) + x * (end - start) * (old - 1) / tirx.max(new - 1, _real(1))
+            return tirx.Select(new > 1, spread, (start + end) * (old - 1) * 0.5)
+        centre = (x + 0.5) / scale - 0.5
+        if self.transform == "half_pixel_symmetric":
+            return centre + (old - new / scale) * 0.5
+        return centre if self.transform == "half_pixel" else tirx.Select(new > 1, centre, _real(0))
+
+    def nearest(self, centre: Any) -> Any:
+        shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(self.rounding, 0.0)
+        is_up = self.rounding in ("ceil", "round_prefer_floor")
+        return (tirx.ceil if is_up else tirx.floor)(centre + shift).astype("int64")
+
+    def weight(self, distance: Any) -> Any:
+        d, a = tirx.abs(distance), self.cubic
+        if self.mode == "linear":
+            return tirx.max(1 - d, _real(0))
+        near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
+        return tirx.Select(d <= 1, near, tirx.Select(d < 2, far, _real(0)))
+
+
+def _real(value: float) -> Any:
+    return tirx.const(value, "float32")
+
+
+def _ratio(stretch: Stretch, old: Any, new: Any) -> Any:
+    return _real(stretch.scale) if stretch.scale else new.astype("float32") / old.astype("float32")
+
+
+def _resize(node: Node) -> Any:
+    if node.opset < 11:
+        return _upsample(node)
+    method = Filter(
+        node.choice("mode", "nearest", "linear", "cubic"),
+        node.choice("coordinate_transformation_mode", *_TRANSFORMS),
+        node.choice("nearest_mode", *_ROUNDINGS),
+        node.get("antialias", 0),
+        node.get("cubic_coeff_a", -0.75),
+        node.get("exclude_outside", 0),
+        node.get("extrapolation_value", 0.0),
+    )
+    old = node.shape()
+    axes = [node.axis(axis) for axis in node.get("axes", range(len(old)))]
+    policy = node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
+    if scales := node.fixed("scales", 2):
+        stretches = [_scaled(node, *pair) for pair in zip(axes, scales, strict=True)]
+    else:
+        sizes = node.sizes("sizes", 3)
+        sizes = node.extents.named(sizes) if node.is_from_data(3) else sizes
+        stretches = [Stretch(*pair, None) for pair in zip(axes, sizes, strict=True)]
+        if policy != "stretch":
+            if not is_fixed(sizes, [old[axis] for axis in axes]):
+                raise SchedlibError("keep_aspect_ratio_policy needs sizes that are constant")
+            scale = (min if policy == "not_larger" else max)(s.size / old[s.axis] for s in stretches)
+            stretches = [Stretch(axis, int(old[axis] * scale + 0.5), scale) for axis in axes]
+    if method.transform == "tf_crop_and_resize" and (roi := node.fixed("roi", 1)):
+        regions = zip(stretches, roi[: len(axes)], roi[len(axes) :], strict=True)
+        stretches = [Stretch(s.axis, s.size, s.scale, (start, end)) for s, start, end in regions]
+    return _resized(node, method, stretches)
+
+
+def _upsample(node: Node) -> Any:
+    mode = node.choice("mode", "nearest", "linear", "bilinear").removeprefix("bi")
+    scales = node.fixed("scales", 1)
+    if mode == "nearest" and min(scales) < 1 < max(scales):
+        raise SchedlibError("before opset 11, it must not both shrink and stretch")
+    method = Filter(mode, rounding="ceil" if min(scales) < 1 else "floor")
+    return _resized(node, method, [_scaled(node, *pair) for pair in enumerate(scales)])
+
+
+def _scaled(node: Node, axis: int, scale: float) -> Stretch:
+    if scale <= 0:
+        raise SchedlibError(f"its scales must be positive, not {scale}")
+    extent = node.shape()[axis]
+    if scale % 1 == 0:
+        return Stretch(axis, node.extents.simplify(extent * int(scale)), None)
+    if isinstance(extent, int):
+        size = int(_real(extent * scale).value)
+        return Stretch(axis, size, None if math.isclose(size, extent * scale) else scale)
+    ratio = Fraction(scale).limit_denominator(1000)
+    return Stretch(axis, extent * ratio.numerator // ratio.denominator, scale)
+
+
+def _resized(node: Node, method: Filter, stretches: list[Stretch]) -> Any:
+    old, result = node.shape(), node[0]
+    stretches = [
+        s
+        for s in stretches
+        if s.scale or s.region != (0, 1) or not node.extents.equal(s.size, old[s.axis])
+    ]
+    if (by_tvm := _by_tvm(node, method, stretches)) is not None:
+        return by_tvm
+    if method.mode != "nearest" and "float" not in node.dtype():
+        raise SchedlibError(f"{method.mode} resizing takes floats, not {node.dtype()}")
+    for stretch in stretches:
+        result = (_picked if method.mode == "nearest" else _blended)(node, method, stretch, result)
+    for stretch in stretches if method.transform == "tf_crop_and_resize" else []:
+        result = _extrapolated(node, method, stretch, result)
+    return result
+
+
+def _by_tvm(node: Node, method: Filter, stretches: list[Stretch]) -> Any:
+    """It takes the scale from the sizes, and has no filter against aliasing."""
+    old = node.shape()
+    sizes = [next((s.size for s in stretches if s.axis == d), e) for d, e in enumerate(old)]
+    heeds_scale = method.transform != "align_corners"
+    is_filtered = method.antialias and not all(map(node.extents.at_most, old, sizes))
+    if any(s.axis < 2 or (s.scale and heeds_scale) for s in stretches) or is_filtered:
+        return None
+    if method.transform not in _IN_TVM or "float" not in node.dtype():
+        return None
+    if len(old) == 4:
+        return relax.op.image.resize2d(
+            node[0],
+            relax.ShapeExpr(sizes[2:]),
+            method=method.mode.replace("nearest", "nearest_neighbor"),
+            coordinate_transformation_mode=method.transform,
+            rounding_method=method.rounding,
+            cubic_alpha=method.cubic,
+            cubic_exclude=method.excludes_outside,
+        )
+    if len(old) in (3, 5) and is_fixed(sizes) and node.opset >= 11:
+        return node.stock(node[0], None, None, node.number(sizes, "int64"))
+    return None
+
+
+def _along(node: Node, stretch: Stretch, data: Any, element: Any, *operands: Any) -> Any:
+    """`element` takes the place on the axis, a reader that clamps to it, and the operands."""
+    shape, axis = node.shape_of(data), stretch.axis
+    shape[axis] = stretch.size
+
+    def at(index: list[Any], x: Any, *others: Any) -> Any:
+        def read(place: Any) -> Any:
+            place = tirx.max(tirx.min(place, x.shape[axis] - 1), expression(0))
+            return x(*index[:axis], place, *index[axis + 1 :])
+
+        return element(index[axis], read, *others)
+
+    return node.compute(shape, at, data, *operands)
+
+
+def _sizes(node: Node, stretch: Stretch) -> list[Extent]:
+    return [node.shape()[stretch.axis], stretch.size]
+
+
+def _picked(node: Node, method: Filter, stretch: Stretch, data: Any) -> Any:
+    def element(place: Any, read: Any, sizes: list[Any]) -> Any:
+        return read(method.nearest(method.centre(stretch, place, *sizes)))
+
+    return _along(node, stretch, data, element, _sizes(node, stretch))
+
+
+def _blended(node: Node, method: Filter, stretch: Stretch, data: Any) -> Any:
+    """Against aliasing, the filter widens as much as the image shrinks."""
+    sizes, reach = _sizes(node, stretch), 1 if method.mode == "linear" else 2
+    if method.antialias:
+        shrinking = math.ceil(1 / stretch.scale) if stretch.scale else (sizes[0] - 1) // sizes[1] + 1
+        reach = node.extents.simplify(reach * shrinking)
+
+    def first_tap(index: list[Any], sizes: list[Any], reach: list[Any]) -> Any:
+        return tirx.floor(method.centre(stretch, index[0], *sizes)).astype("int64") + 1 - reach[0]
+
+    def weight(index: list[Any], first: Any, sizes: list[Any]) -> Any:
+        place, centre = first(index[0]) + index[1], method.centre(stretch, index[0], *sizes)
+        zoom = tirx.min(_ratio(stretch, *sizes), _real(1)) if method.antialias else _real(1)
+        value = method.weight((place.astype("float32") - centre) * zoom)
+        counts = tirx.all(place >= 0, place < sizes[0])
+        return tirx.Select(counts, value, _real(0)) if method.excludes_outside else value
+
+    def element(place: Any, read: Any, first: Any, weights: Any) -> Any:
+        tap = te.reduce_axis((0, weights.shape[1]), "tap")
+        return te.sum(read(first(place) + tap) * weights(place, tap), tap)
+
+    first = node.compute([stretch.size], first_tap, sizes, [reach])
+    weights = node.compute([stretch.size, 2 * reach], weight, first, sizes)
+    weights = relax.op.astype(weights / relax.op.sum(weights, 1, keepdims=True), node.dtype())
+    return _along(node, stretch, data, element, first, weights)
+
+
+def _extrapolated(node: Node, method: Filter, stretch: Stretch, data: Any) -> Any:
+    def element(place: Any, read: Any, sizes: list[Any]) -> Any:
+        centre = method.centre(stretch, place, *sizes)
+        is_inside = tirx.all(centre >= 0, centre <= (sizes[0] - 1).astype("float32"))
+        return tirx.Select(is_inside, read(place), _real(method.extrapolation).astype(node.dtype()))
+
+    return _along(node, stretch, data, element, _sizes(node, stretch))
+
+
+CONVERTERS = {"Resize": _resize, "Upsample": _upsample}

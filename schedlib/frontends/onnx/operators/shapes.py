@@ -8,17 +8,13 @@ import onnx
 from tvm import ir, relax, tirx
 
 from schedlib.base.errors import SchedlibError
-from schedlib.frontends.onnx.extents import LARGEST, Extent, expression, is_one, product
+from schedlib.frontends.onnx.extents import LARGEST, Extent, expression, is_fixed, is_one, product
 from schedlib.frontends.onnx.node import Node, known_tensor
 from schedlib.frontends.onnx.operators.arithmetic import retyped
 from schedlib.frontends.onnx.operators.types import checked_type
 from schedlib.graph.rewriter import constant, is_constant
 
 op = relax.op
-
-
-def _is_fixed(*groups: list[Any]) -> bool:
-    return not any(isinstance(item, ir.Expr) for group in groups for item in group)
 
 
 def _settled(node: Node, shape: list[Extent], *positions: int) -> list[Extent]:
@@ -54,7 +50,7 @@ def _reshape(node: Node) -> Any:
         new = [extents.quotient(old, others) if extents.equal(e, -1) else e for e in new]
     new = _settled(node, new, 1)
     extents.assume_equal(extents.simplify(product(old)), extents.simplify(product(new)))
-    if is_constant(node.values[0]) and _is_fixed(new):
+    if is_constant(node.values[0]) and is_fixed(new):
         return node.number(np.reshape(constant(node[0]), new))
     return node.reshape(node[0], new)
 
@@ -68,7 +64,7 @@ def _flatten(node: Node) -> Any:
 
 def _squeeze(node: Node) -> Any:
     shape = node.shape()
-    if node.is_from_data(1) or _is_fixed(shape):
+    if node.is_from_data(1) or is_fixed(shape):
         return node.stock()
     if not (axes := [node.axis(axis) for axis in node.fixed("axes", 1, [])]):
         raise SchedlibError("it needs axes, since an open dimension might be 1")
@@ -99,7 +95,7 @@ def _constant_of_shape(node: Node) -> Any:
     shape, tensor = _settled(node, node.sizes("input", 0), 0), node.get("value")
     dtype = "float32" if tensor is None else checked_type(tensor.data_type)
     value = np.zeros(1) if tensor is None else onnx.numpy_helper.to_array(tensor)
-    if _is_fixed(shape):
+    if is_fixed(shape):
         return node.number(np.full(shape, value.reshape(()), dtype), dtype)
     return op.broadcast_to(node.number(0 if tensor is None else value, dtype), relax.ShapeExpr(shape))
 
@@ -120,7 +116,7 @@ def _range(node: Node) -> Any:
 
 
 def _tile(node: Node) -> Any:
-    if is_constant(node.values[1]) and _is_fixed(node.shape()):
+    if is_constant(node.values[1]) and is_fixed(node.shape()):
         return node.stock()
     old, repeats = node.shape(), node.sizes("repeats", 1)
     shape = _settled(node, [e * n for e, n in zip(old, repeats, strict=True)], 1)
@@ -161,13 +157,13 @@ def _slice(node: Node) -> Any:
             span = tirx.max(expression(span), expression(0))
         first[axis], stride[axis] = start, max(-LARGEST, min(step, LARGEST))
         new[axis] = node.extents.simplify((span + (abs(stride[axis]) - 1)) // abs(stride[axis]))
-    is_static = _is_fixed(starts, ends, [shape[axis] for axis in axes])
+    is_static = is_fixed(starts, ends, [shape[axis] for axis in axes])
     if is_static and all(new[axis] for axis in axes):
         return op.strided_slice(node[0], axes, starts, ends, steps)
-    if _is_fixed(starts) and set(steps) == {1} and not any(starts) and not node.is_from_data(2):
+    if is_fixed(starts) and set(steps) == {1} and not any(starts) and not node.is_from_data(2):
         if all(map(node.extents.equal, shape, new)):
             return node[0]
-        if not _is_fixed(ends) and all(map(node.extents.equal, ends, [new[a] for a in axes])):
+        if not is_fixed(ends) and all(map(node.extents.equal, ends, [new[a] for a in axes])):
             return op.strided_slice(node[0], axes, starts, ends, steps, assume_inbound=True)
 
     def element(index: list[Any], x: Any, at: list[Any]) -> Any:
@@ -210,7 +206,7 @@ def _split(node: Node) -> Any:
         sizes = [size] * (count - 1) + [extent - size * (count - 1)]
     sizes = _settled(node, sizes, 1)
     node.extents.assume_equal(node.extents.simplify(sum(sizes)), extent)
-    if count > 1 and _is_fixed(sizes) and all(sizes):
+    if count > 1 and is_fixed(sizes) and all(sizes):
         return op.split(node[0], count if is_even else list(accumulate(sizes))[:-1], axis)
     return [part(node, axis, end - n, n) for end, n in zip(accumulate(sizes), sizes, strict=True)]
 
@@ -236,7 +232,7 @@ def _pad(node: Node) -> Any:
     for i, axis in enumerate(axes):
         before[axis], after[axis] = pads[i], pads[len(axes) + i]
     sides = list(zip(before + after, old + old, strict=True))
-    if _is_fixed(pads) and (not node.has(2) or is_constant(node.values[2])) and node.opset > 1:
+    if is_fixed(pads) and (not node.has(2) or is_constant(node.values[2])) and node.opset > 1:
         is_short = all(not pad or not isinstance(e, int) or pad < e for pad, e in sides)
         if mode == "constant" or (min(pads, default=0) >= 0 and is_short):
             for pad, extent in sides if mode != "constant" else []:
