@@ -1,155 +1,138 @@
-"""Unmodified transformers with open dimensions: build times, speed, and the cost of being safe.
+"""Pretrained Hugging Face models, unmodified, with an open batch and length, by both routes."""
 
-Needs the `bench` and `torch` extras. Each part is run apart: routes, lengths, compile or overhead.
-"""
-
-import common
-
-# isort: split
 import argparse
-import contextlib
-import os
+import copy
 import tempfile
 import time
-from functools import partial
-from statistics import median
+from pathlib import Path
+from statistics import geometric_mean, median
 from unittest import mock
 
+import common
 import numpy as np
 import torch
+import transformers
 import tvm
-from transformer_exports import CHECKED_AT, MODELS, exported
-from tvm import relax
+from torch.export import Dim
 
 import schedlib
 from schedlib.base.environment import thread_count
 from schedlib.cli.models import relative_error
 from schedlib.cli.timing import speed_ratio, time_in_turns
-from schedlib.frontends.torch.programs import as_program
-from schedlib.torch_backend import backend
 
 
-def timed(call):
-    start = time.perf_counter()
-    return call(), time.perf_counter() - start
+def text(batch, length):
+    mask = torch.ones(batch, length, dtype=torch.long)
+    mask[1:, -2:] = 0
+    return {"input_ids": torch.randint(1000, 30000, (batch, length)), "attention_mask": mask}
 
 
-def importer(name, route, options):
-    """Reading a .pt2 file stands for PyTorch's export, and is not timed."""
-    folder = exported(name, options.cache)
-    if route == "onnx":
-        return partial(schedlib.from_onnx, folder / "model.onnx")
-    return partial(schedlib.from_torch, as_program(folder / "model.pt2", None, None))
+def images(batch, _length):
+    return {"pixel_values": torch.randn(batch, 3, 224, 224)}
 
 
-def feed(name, batch, length):
-    return {key: value.numpy() for key, value in MODELS[name].inputs(batch, length).items()}
+def sound(batch, _length):
+    return {"input_features": torch.randn(batch, 80, 3000)}
 
 
-def routes(name, options):
-    wanted = torch.load(exported(name, options.cache) / "wanted.pt").numpy()
-    for route in options.routes:
-        mod, importing = timed(importer(name, route, options))
-        # Loading is timed too, since that is when LLVM writes the machine code.
-        model, building = timed(lambda mod=mod: schedlib.load(schedlib.compile(mod)))
-        error = relative_error(model.run(feed(name, *CHECKED_AT))[0], wanted)
-        yield {
-            "route": route,
-            "error": error,
-            "import s": importing,
-            "total s": importing + building,
-        }
-
-
-def lengths(name, options):
-    peer = common.onnx_session(exported(name, options.cache) / "model.onnx")
-    for route in options.routes:
-        model = schedlib.load(schedlib.compile(importer(name, route, options)()))
-        for batch, length in ((b, n) for b in (1, 4) for n in (8, 64, 384)):
-            given = feed(name, batch, length)
-            rivals = {"ours": partial(model.run, given), "peer": partial(peer.run, None, given)}
-            error = relative_error(rivals["ours"]()[0], rivals["peer"]()[0])
-            times = time_in_turns(rivals, options.rounds)
-            yield {
-                "route": route,
-                "batch": batch,
-                "length": length,
-                "error": error,
-                "ms": 1e3 * median(times["ours"]),
-                "× ONNX Runtime": speed_ratio(times, "ours", "peer"),
-            }
-
-
-def against_inductor(name, options):
-    """Inductor's cache starts empty. Its first model also pays for its one-time set-up."""
-    model, given = MODELS[name].model(), MODELS[name].inputs(1, 128)
-    rivals, seconds = {}, {}
-    with torch.no_grad(), torch._inductor.config.patch(freezing=True):
-        wanted = model(**given)[0].numpy()
-        torch.compiler.reset()
-        for label, chosen in (("ours", backend), ("peer", "inductor")):
-            rivals[label] = partial(torch.compile(model, backend=chosen), **given)
-            seconds[label] = timed(rivals[label])[1]
-        error = relative_error(rivals["ours"]()[0].numpy(), wanted)
-        times = time_in_turns(rivals, options.rounds)
-    yield {
-        "error": error,
-        "ms": 1e3 * median(times["ours"]),
-        "× Inductor": speed_ratio(times, "ours", "peer"),
-        "compile s": seconds["ours"],
-        "Inductor's s": seconds["peer"],
-        "share of its time": seconds["ours"] / seconds["peer"],
-    }
-
-
-def overhead(name, options):
-    """A model's own noise would hide microseconds, so `run` is timed on one that does nothing."""
-
-    def bare(executable, arrays):
-        main = relax.VirtualMachine(executable, tvm.cpu())["main"]
-        return partial(main, *map(tvm.runtime.tensor, arrays))
-
-    pair = torch.ones(1, 8), torch.ones(1, 8)
-    idle = schedlib.compile(schedlib.from_torch(torch.nn.MSELoss(reduction="none"), pair))
-    model, arrays = schedlib.load(idle), [x.numpy() for x in pair]
-    named = dict(zip((spec.name for spec in model.inputs), arrays, strict=True))
-    calls = time_in_turns({"run": partial(model.run, named), "bare": bare(idle, arrays)})
-
-    mod, rivals = importer(name, options.routes[0], options)(), {}
-    skipped = mock.patch("schedlib.pipeline.library.with_index_checks", lambda func, _: func)
-    for label, context in (("checked", contextlib.nullcontext()), ("unchecked", skipped)):
-        with context:
-            rivals[label] = bare(schedlib.compile(mod), feed(name, 1, 64).values())
-    times = time_in_turns(rivals, 5 * options.rounds)
-    yield {
-        "run over a bare call, µs": 1e6
-        * float(np.median(np.subtract(calls["run"], calls["bare"]))),
-        "index checks, %": 100 * (speed_ratio(times, "unchecked", "checked") - 1),
-    }
-
-
-# Each part's function, models, and columns to sum up.
-PARTS = {
-    "routes": (routes, list(MODELS), ["total s"]),
-    "lengths": (lengths, ["distilbert"], ["× ONNX Runtime"]),
-    "compile": (against_inductor, ["distilbert", "t5", "vit"], ["× Inductor", "share of its time"]),
-    "overhead": (overhead, ["distilbert"], []),
+MODELS = {
+    "DistilBERT": ("DistilBertModel", "distilbert/distilbert-base-uncased", text),
+    "T5's encoder": ("T5EncoderModel", "google-t5/t5-small", text),
+    "GPT-2": ("GPT2LMHeadModel", "openai-community/gpt2", text),
+    "SmolLM2-135M": ("LlamaForCausalLM", "HuggingFaceTB/SmolLM2-135M-Instruct", text),
+    "ViT": ("ViTForImageClassification", "google/vit-base-patch16-224", images),
+    "Whisper's encoder": ("WhisperModel", "openai/whisper-tiny", sound),
 }
+
+
+def pretrained(name):
+    kind, source, _ = MODELS[name]
+    model = getattr(transformers, kind).from_pretrained(source, dtype=torch.float32).eval()
+    model.config.use_cache = False
+    return model.encoder if kind == "WhisperModel" else model
+
+
+def exported(name, folder):
+    """The .pt2 file and the ONNX file."""
+    paths, inputs = [Path(folder, name + end) for end in (".pt2", ".onnx")], MODELS[name][2]
+    if not all(map(Path.exists, paths)):
+        axes = {0: Dim("batch", max=64)} | ({1: Dim("length", max=511)} if inputs is text else {})
+        shapes = dict.fromkeys(example := inputs(2, 8), axes)
+        program = torch.export.export(pretrained(name), (), example, dynamic_shapes=shapes)
+        torch.export.save(program, paths[0])
+        torch.onnx.export(program, f=paths[1], dynamic_shapes=shapes, verbose=False)
+    return paths
+
+
+def routes(name, folder):
+    paths, inputs, models, row = exported(name, folder), MODELS[name][2], {}, {"model": name}
+    readers = {"PyTorch": schedlib.from_torch, "ONNX": schedlib.from_onnx}
+    for (route, read), path in zip(readers.items(), paths, strict=True):
+        start = time.perf_counter()
+        models[route] = schedlib.load(schedlib.compile(read(path)))
+        row[f"{route} seconds"] = time.perf_counter() - start
+    session, speeds, errors = common.onnx_session(paths[1]), {route: {} for route in models}, []
+    for size in [(b, n) for b in (1, 4) for n in ((8, 64, 384) if inputs is text else [0])]:
+        feed = {key: value.numpy() for key, value in inputs(*size).items()}
+        runs = {route: lambda m=model, feed=feed: m.run(feed) for route, model in models.items()}
+        wanted = session.run(None, feed)[0]
+        errors += [relative_error(run()[0], wanted) for run in runs.values()]
+        runs["peer"] = lambda feed=feed: session.run(None, feed)
+        times = time_in_turns(runs, 3 if size[1] in (0, 384) else 5, 0.03)
+        for route in models:
+            speeds[route]["{}×{}".format(*size)] = speed_ratio(times, route, "peer")
+    for route, own in speeds.items():
+        print(name, route, {size: round(speed, 2) for size, speed in own.items()}, flush=True)
+        row |= {route: geometric_mean(own.values()), f"{route} least": min(own.values())}
+    return row | {"error": max(errors)}
+
+
+@torch.no_grad()
+def against_inductor(name, folder):
+    """Each back end's time to its first result, with cold caches, and then its speed."""
+    model, feed, runs, row = pretrained(name), MODELS[name][2](1, 128), {}, {"model": name}
+    cold = {"TORCHINDUCTOR_CACHE_DIR": tempfile.mkdtemp(dir=folder)}
+    torch.compiler.reset()
+    with mock.patch.dict("os.environ", cold), torch._inductor.config.patch(freezing=True):
+        for backend in ("inductor", "schedlib"):
+            fast, start = torch.compile(copy.deepcopy(model), backend=backend), time.perf_counter()
+            assert relative_error(fast(**feed)[0].numpy(), model(**feed)[0].numpy()) < 1e-3
+            row[f"{backend} seconds"] = time.perf_counter() - start
+            runs[backend] = lambda fast=fast: fast(**feed)
+        return row | {"speed": speed_ratio(time_in_turns(runs, 11, 0.1), "schedlib", "inductor")}
+
+
+def overheads():
+    """Of `Model.run` on a model that does next to nothing, and of the checks in an embedding."""
+    layer, ids = torch.nn.Embedding(30000, 768), torch.randint(30000, (1, 128))
+    tiny = schedlib.compile(schedlib.from_torch(torch.nn.ReLU(), x := torch.zeros(16)))
+    with mock.patch("schedlib.pipeline.library.with_index_checks", lambda func, _: func):
+        unchecked = schedlib.compile(schedlib.from_torch(layer, ids))
+    checked = schedlib.compile(schedlib.from_torch(layer, ids))
+
+    def bare(executable, value):
+        main = tvm.relax.VirtualMachine(executable, tvm.cpu())["main"]
+        return lambda tensor=tvm.runtime.tensor(value.numpy()): main(tensor)  # noqa: B008
+
+    model, feed = schedlib.load(tiny), {"input": np.asarray(x)}
+    runs = {"Model.run": lambda: model.run(feed), "bare call": bare(tiny, x)}
+    runs |= {"checked embedding": bare(checked, ids), "unchecked embedding": bare(unchecked, ids)}
+    return [{"call": n, "µs": 1e6 * median(t)} for n, t in time_in_turns(runs, 15).items()]
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=PARTS)
-    parser.add_argument("--models", nargs="+", choices=MODELS)
-    parser.add_argument("--routes", nargs="+", choices=["torch", "onnx"], default=["torch", "onnx"])
-    parser.add_argument("--cache", default="work_dirs/exports", help="a folder for the exports")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("part", choices=["routes", "inductor", "overheads"])
+    parser.add_argument("--only", nargs="+", metavar="NAME")
+    parser.add_argument("--keep", metavar="FOLDER", help="for the exports, which are reused")
     options = parser.parse_args()
-    measure, models, means = PARTS[options.part]
     torch.set_num_threads(thread_count())
-    rows = []
-    with tempfile.TemporaryDirectory() as os.environ["TORCHINDUCTOR_CACHE_DIR"]:
-        for name in options.models or models:
-            for row in measure(name, options):
-                rows.append({"model": name} | row)
-                print(rows[-1], flush=True)
-    common.report(f"dynamic_{options.part}", rows, means, torch=torch.__version__)
+    with tempfile.TemporaryDirectory() as scratch:
+        if options.part == "routes":
+            rows = [routes(name, options.keep or scratch) for name in options.only or MODELS]
+        elif options.part == "inductor":
+            names = options.only or ["DistilBERT", "T5's encoder", "ViT"]
+            rows = [against_inductor(name, scratch) for name in names]
+        else:
+            rows = overheads()
+    common.report(f"dynamic-{options.part}", rows, ["PyTorch", "ONNX", "speed"])

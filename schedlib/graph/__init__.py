@@ -5,6 +5,7 @@ from tvm.target import Target
 
 from schedlib.analysis.ir import find, op_name
 from schedlib.base.errors import TVM_ERRORS, SchedlibError, summarize
+from schedlib.base.terminal import without_idle_warnings
 from schedlib.graph.folding import fold_batch_norm, simplify_views, unstack
 from schedlib.graph.fusion import fuse
 from schedlib.graph.layout import channels_last
@@ -21,7 +22,7 @@ def prepare(mod: ir.IRModule, target: Target) -> ir.IRModule:
     if not high_level_operators(mod):
         return mod.clone()
     try:
-        with target:
+        with target, without_idle_warnings():
             return _lower(simplify(mod))
     except TVM_ERRORS as error:
         raise SchedlibError(f"TVM cannot lower this module: {summarize(error)}") from error

@@ -12,6 +12,7 @@ from tvm import ir, s_tir, sym, tirx
 
 from schedlib.analysis.edits import in_root_block, sequence, substitute
 from schedlib.analysis.ir import find, op_name, statements, static, variables, written_parameters
+from schedlib.analysis.effects import has_hidden_accesses
 from schedlib.finishing.lowering import to_plain_loops
 
 _ACCESSES = (ir.TensorLoad, tirx.BufferStore)
@@ -19,7 +20,8 @@ _ACCESSES = (ir.TensorLoad, tirx.BufferStore)
 
 def with_index_checks(func: tirx.PrimFunc, original: tirx.PrimFunc) -> tirx.PrimFunc:
     """`func` has the parameters of `original`, though its constants may have been packed."""
-    if not _may_stray(original):
+    is_opaque = has_hidden_accesses(original.body) or find(original.body, tirx.While)
+    if is_opaque or not _may_stray(original):  # A slice of such code would not do as it does.
         return func
     plain = to_plain_loops(s_tir.renew_defs(original), compact=False)
     if not (steps := _Slicer(plain.body).checks()):
@@ -104,8 +106,6 @@ class _Slicer:
             other = [] if stmt.else_case is None else self._slice(stmt.else_case)
             branch = tirx.IfThenElse(stmt.condition, sequence(then), sequence(other))
             return self._assertions(stmt.condition) + ([branch] if then or other else [])
-        if isinstance(stmt, tirx.While) and (inner := self._slice(stmt.body)):
-            return [tirx.While(stmt.condition, sequence(inner))]
         if isinstance(stmt, tirx.For) and (inner := self._slice(stmt.body)):
             if stmt.loop_var not in variables(inner) and not find(inner, tirx.BufferStore):
                 return [tirx.IfThenElse(stmt.extent > 0, sequence(inner), None)]

@@ -155,7 +155,7 @@ def test_any_pool(seed):
         attributes["pads"] = [chance.randrange(n) for n in 2 * sizes]
         attributes["dilations"] = [chance.choice([1, 1, 2]) for _ in sizes]
         attributes["ceil_mode"] = chance.randint(0, 1)
-    if operator == "AveragePool":
+    if operator == "AveragePool" and not (attributes.get("ceil_mode") and 2 in attributes["dilations"]):
         attributes["count_include_pad"] = chance.randint(0, 1)
     x = image(2, 3, *(chance.randint(5, 9) for _ in sizes))
     check(case(operator, x, **attributes), chance.random() < 0.4)

@@ -12,6 +12,7 @@ from schedlib.base.errors import SchedlibError
 
 Extent = Any  # an int, or a TIR expression
 LARGEST = 2**31 - 1  # Exporters write this, or more, for the end of an axis.
+_TO_SHAPE = "vm.builtin.tensor_to_shape"
 
 
 def expression(extent: Extent) -> ir.Expr:
@@ -103,9 +104,14 @@ class Extents:
     def named(self, extents: Sequence[Extent]) -> list[Extent]:
         """A new symbol for each extent that is no plain one, so that kernels need not derive it."""
         symbols = [e if isinstance(e, int | ir.Var) else self.symbol("extent") for e in extents]
-        shape = self._builder.emit(relax.op.shape_to_tensor(relax.ShapeExpr(list(extents))))
-        self._builder.match_cast(relax.op.tensor_to_shape(shape), relax.ShapeType(symbols))
+        self.define(symbols, relax.op.shape_to_tensor(relax.ShapeExpr(list(extents))))
         return symbols
+
+    def define(self, symbols: Sequence[Extent], values: ir.Expr) -> None:
+        """With `relax.op.tensor_to_shape`, TVM would rename the symbols in only some of their uses."""
+        unknown = relax.ShapeType(ndim=len(symbols))
+        shape = relax.call_pure_packed(_TO_SHAPE, self._builder.emit(values), ty_args=unknown)
+        self._builder.match_cast(self._builder.emit(shape), relax.ShapeType(list(symbols)))
 
     def _assume(self, condition: ir.Expr, text: str) -> None:
         """A cast that nothing reads, which the VM checks all the same, and names if it fails."""

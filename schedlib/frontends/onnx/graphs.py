@@ -85,7 +85,8 @@ def body_of(
 def inlined(node: onnx.NodeProto, function: onnx.FunctionProto) -> onnx.GraphProto:
     """A graph with the inputs and outputs of one call, which holds the function's nodes."""
     call = helper.make_node(function.name, node.input, node.output, domain=_INLINED)
-    call.attribute.extend(node.attribute)
+    attributes = {each.name: each for each in [*function.attribute_proto, *node.attribute]}
+    call.attribute.extend(attributes.values())
     inputs = [onnx.ValueInfoProto(name=name) for name in dict.fromkeys(node.input) if name]
     outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
     model = helper.make_model(

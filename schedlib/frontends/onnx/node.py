@@ -136,8 +136,7 @@ class Node:
         flat = relax.op.astype(relax.op.reshape(self[position], [count]), "int64")
         parts = relax.op.nn.relu(relax.op.concat([flat, relax.op.negative(flat)]))
         symbols = [self.extents.symbol(f"{name}_{i}") for i in range(2 * count)]
-        shape = relax.op.tensor_to_shape(self.builder.emit(parts))
-        self.builder.match_cast(shape, relax.ShapeType(symbols))
+        self.extents.define(symbols, parts)
         return [symbols[i] - symbols[count + i] for i in range(count)]
 
     def is_from_data(self, *positions: int) -> bool:

@@ -37,8 +37,27 @@ def aligned(node: Node) -> list[Any]:
     return [retyped(node, p, _within(shape, common)) for p, shape in enumerate(shapes)]
 
 
+def in_float32(convert: Callable[[Node], Any]) -> Callable[[Node], Any]:
+    """For a converter that would overflow or fail on 16-bit floats."""
+
+    def widened(node: Node) -> Any:
+        if (dtype := node.dtype()) not in ("float16", "bfloat16"):
+            return convert(node)
+        node.values = [node.builder.emit(op.astype(x, "float32")) for x in node.tensors()]
+        return op.astype(convert(node), dtype)
+
+    return widened
+
+
 def _broadcasting(node: Node) -> Any:
     return node.stock(*aligned(node))
+
+
+def _equal(node: Node) -> Any:
+    """TVM compares truth values as if they were floats, which LLVM refuses."""
+    if node.dtype() == "bool":
+        return op.logical_not(op.logical_xor(*aligned(node)))
+    return _broadcasting(node)
 
 
 def _matmul(node: Node) -> Any:
@@ -51,13 +70,15 @@ def _matmul(node: Node) -> Any:
 
 
 def _gemm(node: Node) -> Any:
-    left, right = node.shape(0), node.shape(1)
-    along = 1 - node.get("transA", 0), node.get("transB", 0)
+    if (rank := len(node.shape())) > 2 and node.get("transA", 0):
+        node.values[0] = node.builder.emit(op.permute_dims(node[0], [*range(rank - 2), -1, -2]))
+    left, right, is_turned = node.shape(0), node.shape(1), node.get("transA", 0) and rank == 2
+    along = -1 - bool(is_turned), node.get("transB", 0)
     left[along[0]] = right[along[1]] = node.extents.common([left[along[0]], right[along[1]]])
     if "int" in node.dtype() and any(node.get(name, 1) % 1 for name in ("alpha", "beta")):
         raise SchedlibError("alpha and beta must be whole numbers for integer matrices")
     bias = node[2] if node.get("beta", 1) else None
-    return node.stock(retyped(node, 0, left), retyped(node, 1, right), bias)
+    return node.stock(retyped(node, 0, left), retyped(node, 1, right), bias, transA=is_turned)
 
 
 def _power(node: Node) -> Any:
@@ -82,7 +103,7 @@ def _mod(node: Node) -> Any:
     if node.get("fmod", 0) or "float" not in node.dtype():
         return node.stock(left, right)
     rest, zero = op.mod(left, right), node.number(0)
-    differs = op.not_equal(op.less(rest, zero), op.less(right, zero))
+    differs = op.logical_xor(op.less(rest, zero), op.less(right, zero))
     signed_zero = op.where(op.less(right, zero), node.number(-0.0), zero)
     return op.where(op.equal(rest, zero), signed_zero, op.where(differs, rest + right, rest))
 
@@ -119,12 +140,6 @@ def _in_float64(compute: Callable[[Any], Any]) -> Callable[[Node], Any]:
     return convert
 
 
-def _log1p(x: Any) -> Any:
-    """The factor makes up for the rounding of 1 + x."""
-    u = x + 1.0
-    return tirx.Select(tirx.any(u == 1.0, x > 1e300), tirx.Select(u == 1.0, x, tirx.log(x)), tirx.log(u) * (x / (u - 1.0)))
-
-
 def _expm1(x: Any) -> Any:
     return tirx.Select(tirx.abs(x) < 1.0, tirx.tanh(x * 0.5) * (tirx.exp(x) + 1.0), tirx.exp(x) - 1.0)
 
@@ -151,7 +166,7 @@ def _of_constants(node: Node) -> Any:
     return node.number(getattr(np, node.proto.op_type.lower())(constant(node.values[0])))
 
 
-_BROADCASTING = """Add And BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less
+_BROADCASTING = """Add And BitwiseAnd BitwiseOr BitwiseXor Div Greater GreaterOrEqual Less
     LessOrEqual Max Mean Min Mul Or Sub Sum Where Xor""".split()  # noqa: SIM905
 CONVERTERS = {
     **dict.fromkeys(_BROADCASTING, _broadcasting),
@@ -159,11 +174,12 @@ CONVERTERS = {
     **dict.fromkeys(("Ceil", "Floor", "Sqrt"), _of_constants),
     "BitShift": _bit_shift,
     "Dropout": _dropout,
+    "Equal": _equal,
     "Expm1": _in_float64(_expm1),
     "Gemm": _gemm,
     "IsInf": _is_inf,
-    "Log1p": _in_float64(_log1p),
+    "Log1p": _in_float64(tirx.log1p),
     "MatMul": _matmul,
-    "Mod": _mod,
+    "Mod": in_float32(_mod),
     "Pow": _power,
 }

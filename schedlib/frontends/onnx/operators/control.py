@@ -11,7 +11,7 @@ from schedlib.frontends.onnx.node import Node
 from schedlib.frontends.onnx.operators.shapes import part
 from schedlib.graph.rewriter import constant
 
-_MOST_STEPS = 256  # Each step is compiled as a part of the graph.
+_MOST_STEPS = 64  # Each step is compiled as a part of the graph.
 
 
 def _if(node: Node) -> Any:

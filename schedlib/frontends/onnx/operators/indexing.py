@@ -54,7 +54,7 @@ def _gather_nd(node: Node) -> Any:
     shape, (*outer, depth), batch = node.shape(), node.shape(1), node.get("batch_dims", 0)
     if not isinstance(depth, int):
         raise SchedlibError("the last axis of its indices must have a fixed size")
-    if is_fixed(shape, outer):
+    if is_fixed(shape, outer) and node.dtype(1) == "int64":
         return node.stock()
     for extent, count in zip(shape[:batch], outer, strict=False):
         node.extents.assume_equal(extent, count)

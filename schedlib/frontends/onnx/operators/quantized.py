@@ -96,6 +96,7 @@ def _qlinear_matmul(node: Node) -> Any:
 CONVERTERS = {
     "ConvInteger": _conv_integer,
     "DequantizeLinear": _dequantize,
+    "DynamicQuantizeLinear": lambda _: None,  # TVM's divides by zero if every value is zero.
     "QLinearConv": _qlinear_conv,
     "QLinearMatMul": _qlinear_matmul,
     "QuantizeLinear": _quantize,

@@ -3,10 +3,11 @@
 from typing import Any
 
 import numpy as np
-from tvm import relax
+from tvm import relax, te, tirx
 
 from schedlib.base.errors import SchedlibError
 from schedlib.frontends.onnx.node import Node
+from schedlib.frontends.onnx.operators.arithmetic import in_float32
 from schedlib.frontends.onnx.operators.types import checked_type
 
 op = relax.op
@@ -52,7 +53,25 @@ def _reduce(node: Node) -> Any:
     if "int" in dtype and name in ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp"):
         wide = node.builder.normalize(op.astype(node[0], "float64"))
         return op.astype(node.stock(wide, *operands), dtype)
+    if "float" in dtype and name in ("ReduceMax", "ReduceMin"):
+        return _extreme(node, axes, keeps)
     return node.stock(node[0], *operands, axes=tuple(given) or None)
+
+
+def _extreme(node: Node, axes: list[int], keeps: bool) -> Any:
+    """TVM's starts from the largest finite number, and so never gives an infinity."""
+    name, shape = node.proto.op_type, node.shape()
+    start = tirx.const(_OF_NONE[name], node.dtype())
+    pick = tirx.max if name == "ReduceMax" else tirx.min
+    reducer = te.comm_reducer(lambda a, b: pick(a, b), lambda _: start)
+    kept = [d for d in range(len(shape)) if keeps or d not in axes]
+
+    def element(index: list[Any], x: Any) -> Any:
+        over = {d: te.reduce_axis((0, x.shape[d]), "k") for d in sorted(axes)}
+        at = dict(zip(kept, index, strict=True)) | over
+        return reducer(x(*(at[d] for d in range(len(shape)))), [*over.values()])
+
+    return node.compute([1 if d in axes else shape[d] for d in kept], element, node[0])
 
 
 def _cumulative_product(node: Node) -> Any:
@@ -127,16 +146,16 @@ def _batch_norm(node: Node) -> Any:
         return node.stock()
     rank, momentum = len(node.shape()), node.get("momentum", 0.9)
     wide = "float64" if node.dtype() == "float64" else "float32"
-    x, scale, shift = (op.astype(node[position], wide) for position in range(3))
-    axes, along = [0, *range(2, rank)], [-1] + [1] * (rank - 2)
-    mean = op.mean(x, axes)
-    centred = node.builder.emit(x - op.reshape(mean, along))
-    variance = op.mean(op.square(centred), axes)
+    x, scale, shift = (node.builder.emit(op.astype(node[position], wide)) for position in range(3))
+    axes, along = [0, *range(2, rank)], [node.shape()[1]] + [1] * (rank - 2)
+    mean = node.builder.emit(op.mean(x, axes))
+    centred = node.builder.emit(x - node.reshape(mean, along))
+    variance = node.builder.emit(op.mean(op.square(centred), axes))
     factor = scale * op.rsqrt(variance + node.number(node.get("epsilon", 1e-5), wide))
-    y = centred * op.reshape(factor, along) + op.reshape(shift, along)
+    y = centred * node.reshape(factor, along) + node.reshape(shift, along)
     old, new = (node.number(share, node.dtype(3)) for share in (momentum, 1 - momentum))
     running = [node[p] * old + op.astype(now, node.dtype(3)) * new for p, now in ((3, mean), (4, variance))]
-    return [op.astype(y, node.dtype()), *running]
+    return [node.builder.emit(each) for each in (op.astype(y, node.dtype()), *running)]
 
 
 CONVERTERS = {
@@ -145,6 +164,7 @@ CONVERTERS = {
     "CumProd": _cumulative_product,
     "CumSum": _cumulative_sum,
     "GroupNormalization": _group_norm,
+    "InstanceNormalization": in_float32(Node.stock),
     "LayerNormalization": _layer_norm,
     "LpNormalization": _lp_normalization,
     "MeanVarianceNormalization": _mean_variance_norm,

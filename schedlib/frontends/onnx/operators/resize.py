@@ -154,6 +154,8 @@ def _by_tvm(node: Node, method: Filter, stretches: list[Stretch]) -> Any:
     is_filtered = method.antialias and not all(map(node.extents.at_most, old, sizes))
     if any(s.axis < 2 or (s.scale and heeds_scale) for s in stretches) or is_filtered:
         return None
+    if not heeds_scale and not all(node.extents.at_most(2, size) for size in sizes[2:]):
+        return None  # It would divide by zero.
     if method.transform not in _IN_TVM or "float" not in node.dtype():
         return None
     if len(old) == 4:

@@ -105,14 +105,30 @@ def _range(node: Node) -> Any:
     if node.choice("stash_type", 1) and dtype in ("float16", "bfloat16"):
         wide = [node.apply("Cast", value, to=onnx.TensorProto.FLOAT) for value in node.values]
         return op.astype(node.apply("Range", *wide), dtype)
-    if node.is_from_data(0, 1, 2) or all(map(is_constant, node.values)):
+    if all(map(is_constant, node.values)):
         return node.stock()
+    if node.is_from_data(0, 1, 2):
+        return _range_from_data(node)
     start, limit, step = ((node.known(position) or [])[0] for position in range(3))
     if "float" in dtype or not isinstance(step, int) or not step:
-        return node.stock()
+        return _range_from_data(node)
     span = expression(limit - start if step > 0 else start - limit).astype("int64")
     count = node.extents.simplify(tirx.max((span + (abs(step) - 1)) // abs(step), expression(0)))
     return node.compute([count], lambda i, at: (at[0] + i[0] * step).astype(dtype), [start])
+
+
+def _range_from_data(node: Node) -> Any:
+    def count(_: list[Any], start: Any, limit: Any, step: Any) -> Any:
+        steps = tirx.ceil((limit() - start()).astype("float64") / step().astype("float64"))
+        is_valid = tirx.all(steps > 0, steps <= LARGEST)
+        return tirx.if_then_else(is_valid, steps.astype("int64"), expression(0))
+
+    def element(index: list[Any], start: Any, _: Any, step: Any) -> Any:
+        return start() + index[0].astype(node.dtype()) * step()
+
+    length, scalars = node.extents.symbol("length"), [node.reshape(x, []) for x in node.tensors()]
+    node.extents.define([length], node.compute([1], count, *scalars))
+    return node.compute([length], element, *scalars)
 
 
 def _tile(node: Node) -> Any:
@@ -268,6 +284,10 @@ def _folded_index(mode: str, place: ir.Expr, size: ir.Expr) -> ir.Expr:
     return place
 
 
+def _affine_grid(node: Node) -> Any:
+    return node.stock(node[0], node.number(node.fixed("size", 1), "int64"))
+
+
 def _space_to_depth(node: Node) -> Any:
     return node.stock() if node.choice("mode", "DCR", "CRD") == "DCR" else None
 
@@ -277,6 +297,7 @@ def _identity(node: Node) -> Any:
 
 
 CONVERTERS = {
+    "AffineGrid": _affine_grid,
     "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
     "Expand": _expand,

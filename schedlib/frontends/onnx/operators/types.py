@@ -56,7 +56,10 @@ def _bit_cast(node: Node) -> Any:
 
 def _eye_like(node: Node) -> Any:
     dtype = checked_type(node.get("dtype")) if "dtype" in node.attributes else node.dtype()
-    return relax.op.eye_like(node[0], node.get("k", 0), dtype)
+    k = node.get("k", 0)
+    if dtype == node.dtype():  # TVM's takes no notice of another.
+        return relax.op.eye_like(node[0], k, dtype)
+    return node.compute(node.shape(), lambda i: tirx.EQ(i[1], i[0] + k).astype(dtype))
 
 
 CONVERTERS = {

@@ -8,7 +8,7 @@ from tvm import relax, te, tirx
 from schedlib.base.errors import SchedlibError
 from schedlib.frontends.onnx.extents import Extent, expression, is_fixed, product
 from schedlib.frontends.onnx.node import Node
-from schedlib.frontends.onnx.operators.arithmetic import retyped
+from schedlib.frontends.onnx.operators.arithmetic import in_float32, retyped
 
 op = relax.op
 
@@ -100,21 +100,7 @@ def _transposed_convolution(node: Node) -> Any:
     if any(more >= w.stride for more, w in zip(extra, windows, strict=True)):
         raise SchedlibError("an output padding of a whole stride or more is not supported")
     changes = {"auto_pad": None, "pads": _pads(windows)} if wanted else {}
-    kernel = node[1]
-    if any(w.dilation > 1 for w in windows):  # TVM lowers none that is dilated.
-        kernel = _dilated(node, windows)
-        changes |= {"dilations": None, "kernel_shape": None}
-    return node.stock(node[0], kernel, node[2], output_padding=tuple(extra), **changes)
-
-
-def _dilated(node: Node, windows: list[Window]) -> Any:
-    def element(index: list[Any], kernel: Any) -> Any:
-        pairs = list(zip(index[2:], windows, strict=True))
-        value = kernel(*index[:2], *(i // w.dilation for i, w in pairs))
-        is_tap = tirx.all(*(i % w.dilation == 0 for i, w in pairs))
-        return tirx.Select(is_tap, value, tirx.const(0, node.dtype(1)))
-
-    return node.compute([*node.shape(1)[:2], *(w.span for w in windows)], element, node[1])
+    return node.stock(output_padding=tuple(extra), **changes)
 
 
 def _over_windows(node: Node, windows: list[Window], reducer: Any, term: Any, *operands: Any) -> Any:
@@ -178,10 +164,18 @@ def _window_sums(node: Node, windows: list[Window], term: Any) -> Any:
     return _over_windows(node, windows, te.sum, lambda _, at, x: _inside(x, at, term(x(*at)), zero))
 
 
+def _counts_wrongly(node: Node, windows: list[Window]) -> bool:
+    """TVM miscounts the taps of a dilated window that leaves the image."""
+    return any(w.dilation > 1 and (w.before or w.after or node.get("ceil_mode")) for w in windows)
+
+
 def _average_pool(node: Node) -> Any:
     windows, counts_pads = _windows(node, node.get("kernel_shape")), node.get("count_include_pad")
-    if _is_plain(node, windows):
+    if _is_plain(node, windows) and not _counts_wrongly(node, windows):
         return node.stock(auto_pad=None, pads=_pads(windows))
+
+    if counts_pads and node.get("ceil_mode") and any(w.dilation > 1 for w in windows):
+        raise SchedlibError("runtimes disagree on dilations with ceil_mode and count_include_pad")
 
     def mean(index: list[Any], sums: Any, starts: list[Any], ends: list[Any]) -> Any:
         count = 1
@@ -258,7 +252,7 @@ CONVERTERS = {
     "Col2Im": _columns_to_image,
     "Conv": _convolution,
     "ConvTranspose": _transposed_convolution,
-    "LRN": _local_response_norm,
+    "LRN": in_float32(_local_response_norm),
     "LpPool": _lp_pool,
     "MaxPool": _max_pool,
     "MaxUnpool": _max_unpool,
