@@ -86,7 +86,7 @@ def _report(case):
     if not (child := os.fork()):
         try:
             verdict = outcome(case)
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 - It is reported.
             verdict = "failed", summarize(error)
         os.write(writer, json.dumps(verdict).encode())
         os._exit(0)

@@ -11,8 +11,8 @@ from typing import Any
 from tvm import ir, s_tir, sym, tirx
 
 from schedlib.analysis.edits import in_root_block, sequence, substitute
-from schedlib.analysis.ir import find, op_name, statements, static, variables, written_parameters
 from schedlib.analysis.effects import has_hidden_accesses
+from schedlib.analysis.ir import find, op_name, statements, static, variables, written_parameters
 from schedlib.finishing.lowering import to_plain_loops
 
 _ACCESSES = (ir.TensorLoad, tirx.BufferStore)

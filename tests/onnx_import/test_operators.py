@@ -46,7 +46,9 @@ def model_of(case, is_open):
     operator, operands, opset, outputs, attributes = case
     names = ["" if x is None else f"x{i}" for i, x in enumerate(operands)]
     results = [f"y{i}" for i in range(outputs)]
-    graph = helper.make_graph([helper.make_node(operator, names, results, **attributes)], "g", [], [])
+    graph = helper.make_graph(
+        [helper.make_node(operator, names, results, **attributes)], "g", [], []
+    )
     graph.output.extend(map(helper.make_empty_tensor_value_info, results))
     feed = {}
     for name, x in zip(names, operands):
@@ -72,7 +74,9 @@ def check(case, is_open):
 
 def recurrent(kind, gates, directions, *more, **attributes):
     x = Input(normal(5, 3, 4), length=0, batch=1)
-    weights = [normal(directions, gates * 6, n) / 2 for n in (4, 6)] + [normal(directions, gates * 12)]
+    weights = [normal(directions, gates * 6, n) / 2 for n in (4, 6)] + [
+        normal(directions, gates * 12)
+    ]
     return case(kind, x, *weights, *more, hidden_size=6, outputs=2 + (gates == 4), **attributes)
 
 
@@ -155,7 +159,9 @@ def test_any_pool(seed):
         attributes["pads"] = [chance.randrange(n) for n in 2 * sizes]
         attributes["dilations"] = [chance.choice([1, 1, 2]) for _ in sizes]
         attributes["ceil_mode"] = chance.randint(0, 1)
-    if operator == "AveragePool" and not (attributes.get("ceil_mode") and 2 in attributes["dilations"]):
+    if operator == "AveragePool" and not (
+        attributes.get("ceil_mode") and 2 in attributes["dilations"]
+    ):
         attributes["count_include_pad"] = chance.randint(0, 1)
     x = image(2, 3, *(chance.randint(5, 9) for _ in sizes))
     check(case(operator, x, **attributes), chance.random() < 0.4)

@@ -108,7 +108,7 @@ class Extents:
         return symbols
 
     def define(self, symbols: Sequence[Extent], values: ir.Expr) -> None:
-        """With `relax.op.tensor_to_shape`, TVM would rename the symbols in only some of their uses."""
+        """With `op.tensor_to_shape`, TVM would rename the symbols in only some of their uses."""
         unknown = relax.ShapeType(ndim=len(symbols))
         shape = relax.call_pure_packed(_TO_SHAPE, self._builder.emit(values), ty_args=unknown)
         self._builder.match_cast(self._builder.emit(shape), relax.ShapeType(list(symbols)))

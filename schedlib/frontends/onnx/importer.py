@@ -180,7 +180,9 @@ class Importer(ONNXGraphImporter):
 
     def _call(self, node: Node, function: onnx.FunctionProto) -> list[Any]:
         graph = graphs.inlined(node.proto, function)
-        names = [name for name, wanted in zip(node.proto.output, node.wanted, strict=True) if wanted]
+        names = [
+            name for name, wanted in zip(node.proto.output, node.wanted, strict=True) if wanted
+        ]
         del graph.output[:]
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
         scope = dict(zip(node.proto.input, node.values, strict=True))
@@ -245,5 +247,7 @@ def _check_honoured(node: Node, schema: Any, count: int) -> None:
             continue
         declared = schema.attributes.get(attribute.name) if schema else None
         default = declared and declared.default_value.name and declared.default_value
-        if not default or helper.get_attribute_value(default) != helper.get_attribute_value(attribute):
+        if not default or helper.get_attribute_value(default) != helper.get_attribute_value(
+            attribute
+        ):
             raise SchedlibError(f"{attribute.name}={node.get(attribute.name)!r} is not supported")

@@ -37,7 +37,9 @@ def input_shapes(graph: Any, given: Mapping[str, Any]) -> dict[str, Shape]:
             raise SchedlibError(f"Input {name!r} has {len(dims)} dimensions, {dims}, not {shape}.")
         shapes[name] = shape
         # A dimension that is given for one input holds for the others that share its name.
-        sizes = {d: e for d, e in zip(dims or [], shape, strict=False) if isinstance(d, str)} | sizes
+        sizes = {
+            d: e for d, e in zip(dims or [], shape, strict=False) if isinstance(d, str)
+        } | sizes
     return {
         name: shapes.get(name, [sizes.get(dim, dim) for dim in dims or []])
         for name, dims in declared.items()
@@ -67,6 +69,8 @@ def _checked(name: str, shape: Any) -> Shape:
 
 
 def _is_extent(extent: Any) -> bool:
-    return extent.isidentifier() if isinstance(extent, str) else (
-        isinstance(extent, Integral) and int(extent) >= 0
+    return (
+        extent.isidentifier()
+        if isinstance(extent, str)
+        else (isinstance(extent, Integral) and int(extent) >= 0)
     )

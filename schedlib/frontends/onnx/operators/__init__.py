@@ -27,7 +27,18 @@ from schedlib.frontends.onnx.operators import (
 
 Converter = Callable[[Node], Any]
 
-_TABLES = (arithmetic, control, indexing, quantized, recurrent, reductions, resize, shapes, types, windows)
+_TABLES = (
+    arithmetic,
+    control,
+    indexing,
+    quantized,
+    recurrent,
+    reductions,
+    resize,
+    shapes,
+    types,
+    windows,
+)
 _NOT_STANDARD = """AllClassNMS Attention BiasGelu EmbedLayerNormalization FastGelu MatMulInteger16
     SkipLayerNormalization""".split()  # noqa: SIM905
 _STANDARD: dict[str, Converter] = {name: Node.stock for name in STOCK if name not in _NOT_STANDARD}
@@ -35,7 +46,7 @@ for _table in _TABLES:
     _STANDARD |= _table.CONVERTERS
 # ONNX Runtime also takes this one in the standard's domain.
 _STANDARD["SimplifiedLayerNormalization"] = fused.simplified_layer_norm
-_DOMAINS = {"": _STANDARD, "com.microsoft": fused.CONVERTERS}
+_DOMAINS: dict[str, Any] = {"": _STANDARD, "com.microsoft": fused.CONVERTERS}
 
 # Attributes that cannot change a result that is imported at all.
 NO_EFFECT = {

@@ -92,7 +92,9 @@ def _power(node: Node) -> Any:
     # By squaring, since a double holds only 53 bits. A negative power is 0, 1 or -1.
     result, square, count = op.ones_like(base), base, op.astype(exponent, "int64")
     for bit in range(6):
-        is_set = op.not_equal(op.bitwise_and(count, node.number(1 << bit, "int64")), node.number(0, "int64"))
+        is_set = op.not_equal(
+            op.bitwise_and(count, node.number(1 << bit, "int64")), node.number(0, "int64")
+        )
         result, square = op.where(is_set, result * square, result), square * square
     is_usual = op.equal(op.right_shift(count, node.number(6, "int64")), node.number(0, "int64"))
     return op.where(is_usual, result, op.astype(real, dtype))
@@ -141,7 +143,9 @@ def _in_float64(compute: Callable[[Any], Any]) -> Callable[[Node], Any]:
 
 
 def _expm1(x: Any) -> Any:
-    return tirx.Select(tirx.abs(x) < 1.0, tirx.tanh(x * 0.5) * (tirx.exp(x) + 1.0), tirx.exp(x) - 1.0)
+    return tirx.Select(
+        tirx.abs(x) < 1.0, tirx.tanh(x * 0.5) * (tirx.exp(x) + 1.0), tirx.exp(x) - 1.0
+    )
 
 
 def _float32_only(node: Node) -> Any:

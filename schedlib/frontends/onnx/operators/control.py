@@ -43,23 +43,30 @@ def _scan(node: Node) -> Any:
         raise SchedlibError("it is supported from opset 9")
     count = node.get("num_scan_inputs")
     first = len(node.values) - count
-    state, rows = node.values[:first], []
+    state = node.values[:first]
+    rows: list[list[Any]] = []
     axes = node.get("scan_input_axes", [0] * count)
     backward = node.get("scan_input_directions", [0] * count)
     steps = _steps(node.extents.common([node.shape(first + i)[axes[i]] for i in range(count)]))
     for step in steps:
         places = [np.array(steps[-1 - step] if back else step) for back in backward]
-        items = [node.apply("Gather", node.values[first + i], places[i], axis=axes[i]) for i in range(count)]
+        items = [
+            node.apply("Gather", node.values[first + i], places[i], axis=axes[i])
+            for i in range(count)
+        ]
         results = node.importer.subgraph(node, "body", [*state, *items])
         state, rows = results[:first], [*rows, results[first:]]
     columns = list(zip(*rows, strict=True))
     axes = node.get("scan_output_axes", [0] * len(columns))
     backward = node.get("scan_output_directions", [0] * len(columns))
-    return state + [_stacked(node, c[:: -1 if backward[i] else 1], axes[i]) for i, c in enumerate(columns)]
+    return state + [
+        _stacked(node, c[:: -1 if backward[i] else 1], axes[i]) for i, c in enumerate(columns)
+    ]
 
 
 def _loop(node: Node) -> Any:
-    state, rows = node.values[2:], []
+    state = node.values[2:]
+    rows: list[list[Any]] = []
     goes_on = node.values[1] if node.has(1) else node.number(True, "bool")
     for step in _steps(node.fixed("M", 0, [None])[0]):
         if node.has(1) and not constant(goes_on):

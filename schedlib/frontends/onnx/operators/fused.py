@@ -33,7 +33,9 @@ def simplified_layer_norm(node: Node) -> Any:
 
 def _skip_layer_norm(node: Node) -> Any:
     total, epsilon = _sum(node, node[0], node[1], node[4]), node.get("epsilon", 1e-12)
-    return _with_sum(node, node.apply("LayerNormalization", total, node[2], node[3], epsilon=epsilon), total)
+    return _with_sum(
+        node, node.apply("LayerNormalization", total, node[2], node[3], epsilon=epsilon), total
+    )
 
 
 def _skip_rms_norm(node: Node) -> Any:
@@ -59,7 +61,11 @@ def _embed_layer_norm(node: Node) -> Any:
     total = _sum(node, *(node.builder.normalize(op.take(*pair, axis=0)) for pair in lookups))
     epsilon = node.get("epsilon", 1e-12)
     lengths = op.sum(node[7], 1) if node.has(7) else op.zeros(relax.ShapeExpr([batch]), "int32")
-    return [node.apply("LayerNormalization", total, node[5], node[6], epsilon=epsilon), lengths, total]
+    return [
+        node.apply("LayerNormalization", total, node[5], node[6], epsilon=epsilon),
+        lengths,
+        total,
+    ]
 
 
 def _gelu(node: Node) -> Any:
@@ -87,16 +93,22 @@ def _rotary_embedding(node: Node) -> Any:
     if len(node.shape(1)) < 2:  # Only the first position is given.
         first = node.reshape(places, [])
         places = node.compute([shape[0], shape[-2]], lambda i, start: start() + i[1], first)
-    heads = node.get("num_heads") or (shape[1] if len(shape) == 4 else shape[2] // node.shape(2)[1] // 2)
+    heads = node.get("num_heads") or (
+        shape[1] if len(shape) == 4 else shape[2] // node.shape(2)[1] // 2
+    )
     settings = {name: node.get(name, 0) for name in ("interleaved", "rotary_embedding_dim")}
-    return node.apply("RotaryEmbedding", node[0], node[2], node[3], places, num_heads=heads, **settings)
+    return node.apply(
+        "RotaryEmbedding", node[0], node[2], node[3], places, num_heads=heads, **settings
+    )
 
 
 def _by_head(node: Node, tokens: Any, heads: int) -> Any:
     """[batch, length, width] as [batch, heads, length, depth]."""
     if len(shape := node.shape_of(tokens)) != 3:
         raise SchedlibError("packed or transposed queries, keys and values are not supported")
-    return op.permute_dims(node.reshape(tokens, [*shape[:2], heads, shape[2] // heads]), [0, 2, 1, 3])
+    return op.permute_dims(
+        node.reshape(tokens, [*shape[:2], heads, shape[2] // heads]), [0, 2, 1, 3]
+    )
 
 
 def _key_mask(node: Node, position: int, batch: Any, keys: Any) -> Any:
@@ -107,7 +119,9 @@ def _key_mask(node: Node, position: int, batch: Any, keys: Any) -> Any:
         is_seen = node.compute([batch, 1, 1, keys], lambda i, n: i[3] < n(i[0]), node[position])
     elif len(shape) < 4:
         axes = [1, 2][: 4 - len(shape)]
-        is_seen = op.greater(op.expand_dims(node[position], axes), node.number(0, node.dtype(position)))
+        is_seen = op.greater(
+            op.expand_dims(node[position], axes), node.number(0, node.dtype(position))
+        )
     else:
         raise SchedlibError("a mask of four dimensions is not supported")
     return op.where(is_seen, node.number(0), filler)
@@ -119,9 +133,13 @@ def _attend(node: Node, query: Any, key: Any, value: Any, mask: int, bias: int) 
     scale = node.number(node.get("scale") or 1 / math.sqrt(depth))
     scores = node.apply("MatMul", query, op.permute_dims(key, [0, 1, 3, 2])) * scale
     node.get("mask_filter_value")
-    scores = _sum(node, scores, node[bias], _key_mask(node, mask, batch, keys) if node.has(mask) else None)
+    scores = _sum(
+        node, scores, node[bias], _key_mask(node, mask, batch, keys) if node.has(mask) else None
+    )
     if node.get("unidirectional", 0):
-        is_seen = node.compute([queries, keys], lambda i, past: tirx.LE(i[1], i[0] + past[0]), [keys - queries])
+        is_seen = node.compute(
+            [queries, keys], lambda i, past: tirx.LE(i[1], i[0] + past[0]), [keys - queries]
+        )
         scores = op.where(is_seen, scores, node.number(np.finfo(node.dtype()).min))
     mixed = node.apply("MatMul", op.nn.softmax(scores), value)
     width = heads * node.shape_of(value)[3]
@@ -141,7 +159,8 @@ def _attention(node: Node) -> Any:
     weights = node.builder.emit(op.split(node[1], cuts, axis=1))
     biases = node.builder.emit(op.split(node[2], cuts)) if node.has(2) else [None] * 3
     tokens = (_sum(node, node.apply("MatMul", node[0], weights[i]), biases[i]) for i in range(3))
-    return _attend(node, *(_by_head(node, x, heads) for x in tokens), mask=3, bias=5)
+    query, key, value = (_by_head(node, x, heads) for x in tokens)
+    return _attend(node, query, key, value, mask=3, bias=5)
 
 
 def _multi_head_attention(node: Node) -> Any:

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from tvm import relax, tirx
+import onnx
+from tvm import tirx
 
 from schedlib.base.errors import SchedlibError
 from schedlib.frontends.onnx.extents import expression, is_fixed
-from schedlib.frontends.onnx.node import Node, Sizes
+from schedlib.frontends.onnx.node import Node
 from schedlib.frontends.onnx.operators.shapes import part
-
-op = relax.op
+from schedlib.graph.rewriter import is_constant
 
 
 def _from_front(index: Any, extent: Any) -> Any:
@@ -74,11 +74,11 @@ def _scatter(node: Node) -> Any:
 
 
 def _one_hot(node: Node) -> Any:
-    if not node.is_from_data(1, 2) and "int" in node.dtype() and node.dtype(2) == "float32":
-        if not isinstance(node.values[1], Sizes) and not node.shape(1) and "int" in node.dtype(1):
-            return node.stock()
+    is_usual = all("int" in node.dtype(p) for p in (0, 1)) and node.dtype(2) == "float32"
+    if is_usual and all(map(is_constant, node.values[1:])) and not node.shape(1):
+        return node.stock()
     shape = node.shape()
-    node.values[1] = node.apply("Cast", node.values[1], to=7)
+    node.values[1] = node.apply("Cast", node.values[1], to=onnx.TensorProto.INT64)
     depth = node.sizes("depth", 1)
     depth = node.extents.named(depth) if node.is_from_data(1) else depth
     shape.insert(axis := node.get("axis", -1) % (len(shape) + 1), depth[0])
@@ -96,7 +96,9 @@ def _reverse_sequence(node: Node) -> Any:
 
     def element(index: list[Any], x: Any, lengths: Any) -> Any:
         step, length = index[time], lengths(index[batch]).astype("int64")
-        return x(*index[:time], tirx.Select(step < length, length - 1 - step, step), *index[time + 1 :])
+        return x(
+            *index[:time], tirx.Select(step < length, length - 1 - step, step), *index[time + 1 :]
+        )
 
     return node.compute(node.shape(), element, node[0], node[1])
 

@@ -32,16 +32,22 @@ def _parameter(node: Node, position: int) -> Any:
 def _saturated(node: Node, real: Any, zero: Any, dtype: str) -> Any:
     rounded = op.astype(op.round(real), "float32")
     shifted = rounded if zero is None else rounded + op.astype(zero, "float32")
-    return op.astype(op.clip(shifted, *map(float, (np.iinfo(dtype).min, np.iinfo(dtype).max))), dtype)
+    return op.astype(
+        op.clip(shifted, *map(float, (np.iinfo(dtype).min, np.iinfo(dtype).max))), dtype
+    )
+
+
+def _suits_tvm(node: Node, *floats: str) -> bool:
+    is_whole = node.has(2) or not node.shape(1)
+    return is_whole and not node.get("block_size") and {node.dtype(1), *floats} == {"float32"}
 
 
 def _quantize(node: Node) -> Any:
     code = node.get("output_dtype", 0)
     dtype = checked_type(code) if code else node.dtype(2) if node.has(2) else "uint8"
     precision = checked_type(node.get("precision")) if node.get("precision") else node.dtype(1)
-    if not node.get("block_size") and {node.dtype(), node.dtype(1), precision} == {"float32"}:
-        if node.has(2) or not node.shape(1):
-            return node.stock(precision=None)
+    if _suits_tvm(node, node.dtype(), precision):
+        return node.stock(precision=None)
     real = op.astype(node[0], precision) / op.astype(_parameter(node, 1), precision)
     return _saturated(node, real, _parameter(node, 2) if node.has(2) else None, dtype)
 
@@ -49,9 +55,8 @@ def _quantize(node: Node) -> Any:
 def _dequantize(node: Node) -> Any:
     code = node.get("output_dtype", 0)
     dtype = checked_type(code) if code else node.dtype(1)
-    if not node.get("block_size") and dtype == node.dtype(1) == "float32":
-        if node.has(2) or not node.shape(1):
-            return node.stock()
+    if _suits_tvm(node, dtype):
+        return node.stock()
     whole = op.astype(node[0], "int32")
     whole = whole - op.astype(_parameter(node, 2), "int32") if node.has(2) else whole
     return op.astype(op.astype(whole, "float32") * op.astype(_parameter(node, 1), "float32"), dtype)
@@ -65,7 +70,9 @@ def _centred(node: Node, position: int, zero: int, axis: int) -> Any:
 
 
 def _integer_convolution(node: Node, data: Any, kernel: Any, bias: Any = None) -> Any:
-    return node.apply("Conv", data, kernel, bias, **{name: node.get(name) for name in node.attributes})
+    return node.apply(
+        "Conv", data, kernel, bias, **{name: node.get(name) for name in node.attributes}
+    )
 
 
 def _conv_integer(node: Node) -> Any:

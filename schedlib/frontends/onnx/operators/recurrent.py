@@ -10,7 +10,7 @@ from typing import Any
 
 from tvm import relax, te, tirx
 from tvm.script.ir_builder import IRBuilder
-from tvm.script.ir_builder import tirx as T  # noqa: N812
+from tvm.script.ir_builder import tirx as T
 
 from schedlib.base.errors import SchedlibError
 from schedlib.frontends.onnx.extents import expression
@@ -45,7 +45,7 @@ class Cell:
         return self.activations[which](x)
 
     def step(self, given: Any, weights: Any, bias: Any, peephole: Any, h: Any, c: Any) -> None:
-        """Update `h` and `c`. The others read the inputs' share of the gates, and the parameters."""
+        """Update `h` and `c`. `given` reads the inputs' share of the gates."""
         n, gates = self.size, _GATES[self.kind]
         own = T.alloc_buffer([gates * n], h.ty.dtype)
 

@@ -154,7 +154,9 @@ def _batch_norm(node: Node) -> Any:
     factor = scale * op.rsqrt(variance + node.number(node.get("epsilon", 1e-5), wide))
     y = centred * node.reshape(factor, along) + node.reshape(shift, along)
     old, new = (node.number(share, node.dtype(3)) for share in (momentum, 1 - momentum))
-    running = [node[p] * old + op.astype(now, node.dtype(3)) * new for p, now in ((3, mean), (4, variance))]
+    running = [
+        node[p] * old + op.astype(now, node.dtype(3)) * new for p, now in ((3, mean), (4, variance))
+    ]
     return [node.builder.emit(each) for each in (op.astype(y, node.dtype()), *running)]
 
 

@@ -98,7 +98,9 @@ def _resize(node: Node) -> Any:
         if policy != "stretch":
             if not is_fixed(sizes, [old[axis] for axis in axes]):
                 raise SchedlibError("keep_aspect_ratio_policy needs sizes that are constant")
-            scale = (min if policy == "not_larger" else max)(s.size / old[s.axis] for s in stretches)
+            scale = (min if policy == "not_larger" else max)(
+                s.size / old[s.axis] for s in stretches
+            )
             stretches = [Stretch(axis, int(old[axis] * scale + 0.5), scale) for axis in axes]
     if method.transform == "tf_crop_and_resize" and (roi := node.fixed("roi", 1)):
         regions = zip(stretches, roi[: len(axes)], roi[len(axes) :], strict=True)
@@ -203,7 +205,9 @@ def _blended(node: Node, method: Filter, stretch: Stretch, data: Any) -> Any:
     """Against aliasing, the filter widens as much as the image shrinks."""
     sizes, reach = _sizes(node, stretch), 1 if method.mode == "linear" else 2
     if method.antialias:
-        shrinking = math.ceil(1 / stretch.scale) if stretch.scale else (sizes[0] - 1) // sizes[1] + 1
+        shrinking = (
+            math.ceil(1 / stretch.scale) if stretch.scale else (sizes[0] - 1) // sizes[1] + 1
+        )
         reach = node.extents.simplify(reach * shrinking)
 
     def first_tap(index: list[Any], sizes: list[Any], reach: list[Any]) -> Any:

@@ -97,7 +97,9 @@ def _constant_of_shape(node: Node) -> Any:
     value = np.zeros(1) if tensor is None else onnx.numpy_helper.to_array(tensor)
     if is_fixed(shape):
         return node.number(np.full(shape, value.reshape(()), dtype), dtype)
-    return op.broadcast_to(node.number(0 if tensor is None else value, dtype), relax.ShapeExpr(shape))
+    return op.broadcast_to(
+        node.number(0 if tensor is None else value, dtype), relax.ShapeExpr(shape)
+    )
 
 
 def _range(node: Node) -> Any:
@@ -138,7 +140,9 @@ def _tile(node: Node) -> Any:
     shape = _settled(node, [e * n for e, n in zip(old, repeats, strict=True)], 1)
 
     def element(index: list[Any], x: Any) -> Any:
-        return x(*(i if is_one(n) else i % e for i, e, n in zip(index, x.shape, repeats, strict=True)))
+        return x(
+            *(i if is_one(n) else i % e for i, e, n in zip(index, x.shape, repeats, strict=True))
+        )
 
     return node.compute(shape, element, node[0])
 
@@ -205,10 +209,10 @@ def _bound(node: Node, given: Extent, extent: Extent, low: int, high: Extent) ->
         place = tirx.max(expression(place), expression(low))
     if extents.at_most_unless_empty(place, high):
         return extents.simplify(place)
-    if isinstance(given, ir.Expr) and isinstance(extent, int) and is_constant(node.values[0]):
-        if not node.is_from_data(1, 2):  # A table of positions, which limits the model's length.
-            extents.assume_at_most(place, high)
-            return extents.simplify(place)
+    is_table = isinstance(extent, int) and is_constant(node.values[0])
+    if is_table and isinstance(given, ir.Expr) and not node.is_from_data(1, 2):
+        extents.assume_at_most(place, high)  # A table of positions limits the model's length.
+        return extents.simplify(place)
     return extents.simplify(tirx.min(expression(place), expression(high)))
 
 
@@ -256,7 +260,10 @@ def _pad(node: Node) -> Any:
             return node.stock()
     new = _settled(node, [a + e + b for a, e, b in zip(before, old, after, strict=True)], 1)
     value = node.reshape(node[2], []) if node.has(2) else node.number(node.get("value", 0))
-    padded = [not (node.extents.equal(a, 0) and node.extents.equal(b, 0)) for a, b in zip(before, after, strict=True)]
+    padded = [
+        not (node.extents.equal(a, 0) and node.extents.equal(b, 0))
+        for a, b in zip(before, after, strict=True)
+    ]
 
     def element(index: list[Any], x: Any, fill: Any, front: list[Any], back: list[Any]) -> Any:
         at, inside = list(index), []

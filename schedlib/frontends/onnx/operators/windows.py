@@ -103,7 +103,9 @@ def _transposed_convolution(node: Node) -> Any:
     return node.stock(output_padding=tuple(extra), **changes)
 
 
-def _over_windows(node: Node, windows: list[Window], reducer: Any, term: Any, *operands: Any) -> Any:
+def _over_windows(
+    node: Node, windows: list[Window], reducer: Any, term: Any, *operands: Any
+) -> Any:
     """`term` takes the output's index, the input's, and the operands, starting with the input."""
     places = [node.extents.simplify(w.places(node.get("ceil_mode", 0))) for w in windows]
 
@@ -135,7 +137,9 @@ def _max_pool(node: Node) -> Any:
         largest = node.stock(auto_pad=None, pads=_pads(windows))
     else:
         least = tirx.min_value(dtype)
-        largest = _over_windows(node, windows, te.max, lambda _, at, x: _inside(x, at, x(*at), least))
+        largest = _over_windows(
+            node, windows, te.max, lambda _, at, x: _inside(x, at, x(*at), least)
+        )
     if not node.wants(1):
         return largest
 
@@ -144,10 +148,8 @@ def _max_pool(node: Node) -> Any:
         return _inside(x, at, tirx.Select(x(*at) < top(*index), never, _flat(at, x.shape)), never)
 
     def in_column_order(index: list[Any], rows: Any, extents: list[Any]) -> Any:
-        rest, at = rows(*index), []
-        for extent in reversed(extents):
-            rest, at = rest // extent, [*at, rest % extent]
-        return _flat([rest, *at], [1, *reversed(extents)])
+        at = [rows(*index) // product(extents[d + 1 :]) % e for d, e in enumerate(extents)]
+        return _flat([rows(*index) // product(extents), *at[::-1]], [1, *extents[::-1]])
 
     first = _over_windows(node, windows, te.min, position, largest := node.builder.emit(largest))
     if by_columns:
