@@ -19,9 +19,7 @@ def store(path, func, times, target=HOST, name="main"):
             rules = find_schedulers("dense", target, {})
             attempt = first_fit(rules, workload.func, target, {"tile_m": tile_m})
             trial = f"{workload.digest}-{tile_m}"
-            sign(
-                attempt.sch,
-                Recipe("dense", attempt.recipe.knobs, [], index == 0, "", workload.digest, trial),
-            )
+            names = {"workload": workload.digest, "trial": trial}
+            sign(attempt.sch, Recipe("dense", attempt.recipe.knobs, default=index == 0, **names))
             body = encode_body(attempt.sch.trace, [seconds] if seconds else [], target, workload)
             work_dir.add_record(workload, body)

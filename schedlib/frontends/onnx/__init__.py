@@ -10,6 +10,7 @@ import numpy as np
 from tvm import ir
 
 from schedlib.base.errors import SchedlibError
+from schedlib.base.terminal import step
 from schedlib.frontends.onnx.commands import OnnxModel, parse_shape
 from schedlib.frontends.onnx.inputs import Shape, input_shapes
 
@@ -31,6 +32,7 @@ def load_onnx(path: Path, shape_options: Sequence[str]) -> OnnxModel:
     return OnnxModel(path, mod, shapes, dict(zip(shapes, dtypes, strict=True)))
 
 
+@step("importing")
 def _imported(model: Any, given: Mapping[str, Any]) -> tuple[ir.IRModule, dict[str, Shape]]:
     if not find_spec("onnx"):
         raise SchedlibError("Reading ONNX models needs the onnx package: pip install onnx")
