@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # TVM imports PyTorch wherever it can, which would slow every other test, so it is kept apart.
 TORCH := $(VENV)/torch
 
-.PHONY: demo test test-long test-torch test-gpu lint bench
+.PHONY: demo test test-long test-gpu lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/schedlib demo
@@ -13,12 +13,8 @@ test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 test-long: $(VENV)/.installed-dev $(TORCH)/.installed
-	$(BIN)/pytest -n 2 -m long --ignore tests/torch_models
+	$(BIN)/pytest -n 2 --dist loadgroup -m long --ignore tests/torch_models
 	PYTHONPATH=$(abspath $(TORCH)) $(BIN)/pytest -n 2 -m long tests/torch_models
-
-test-torch: $(VENV)/.installed-dev
-	$(BIN)/pip install torch transformers
-	$(BIN)/pytest -n 2 -m long tests/torch_models
 
 test-gpu: $(VENV)/.installed-dev $(VENV)/.installed-bench
 	$(BIN)/pip install torch

@@ -8,6 +8,7 @@ for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
 
 import json
 import platform
+import time
 from importlib import metadata
 from pathlib import Path
 from statistics import geometric_mean
@@ -76,6 +77,21 @@ def random_tensors(func, device=None):
         return random.integers(0, 256, shape).astype(dtype)
 
     return [tvm.runtime.tensor(draw(param), device) for param in func.params]
+
+
+def in_short_turns(runs, seconds):
+    """A shared core's speed changes within milliseconds. These rivals share one pool of threads."""
+    times, order, stop = {name: [] for name in runs}, list(runs), time.perf_counter() + seconds
+    while time.perf_counter() < stop:
+        order.reverse()
+        for name in order:
+            runs[name]()
+            start, calls = time.perf_counter(), 0
+            while (elapsed := time.perf_counter() - start) < 0.002 or not calls:
+                runs[name]()
+                calls += 1
+            times[name].append(elapsed / calls)
+    return times
 
 
 def onnx_session(model):

@@ -20,7 +20,7 @@ from tvm import te, topi
 from tvm.s_tir import meta_schedule as ms
 
 import schedlib
-from schedlib.cli.timing import speed_ratio, time_in_turns
+from schedlib.cli.timing import speed_ratio
 from schedlib.database.work_dir import WorkDir
 from schedlib.tuning.search import BATCH, KnobSearch, Proposal
 
@@ -75,7 +75,7 @@ def time_checked(name, mods):
         answers.append([tensor.numpy() for tensor in tensors[-outputs:]])
         np.testing.assert_allclose(answers[-1], answers[0], atol=0.02, equal_nan=False)
         rivals[version] = lambda kernel=kernel: kernel(*tensors)
-    return time_in_turns(rivals)
+    return common.in_short_turns(rivals, 6)
 
 
 def against_stock(name, options):

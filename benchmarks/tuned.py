@@ -41,21 +41,6 @@ POORLY_STARTED = {
 LOADS = 5  # since where the weights happen to lie moves a model by 2%
 
 
-def in_short_turns(runs, seconds):
-    """A shared core's speed changes within milliseconds. These rivals share one pool of threads."""
-    times, order, stop = {name: [] for name in runs}, list(runs), time.perf_counter() + seconds
-    while time.perf_counter() < stop:
-        order.reverse()
-        for name in order:
-            runs[name]()
-            start, calls = time.perf_counter(), 0
-            while (elapsed := time.perf_counter() - start) < 0.002 or not calls:
-                runs[name]()
-                calls += 1
-            times[name].append(elapsed / calls)
-    return times
-
-
 def in_a_new_process(function, *arguments):
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
@@ -85,8 +70,8 @@ def time_model(path, shape, work_dir, earlier):
     for _ in range(LOADS):
         runs = {v: runner(tvm.runtime.load_module(file), inputs) for v, file in files.items()}
         assert relative_error(runs["tuned"]().numpy(), wanted) < 1e-3
-        seconds = max(200 * in_short_turns(runs, 0.01)["default"][0], 2)
-        for version, rounds in in_short_turns(runs, min(seconds, 8)).items():
+        seconds = max(200 * common.in_short_turns(runs, 0.01)["default"][0], 2)
+        for version, rounds in common.in_short_turns(runs, min(seconds, 8)).items():
             times.setdefault(version, []).extend(rounds)
     row = {"default ms": 1e3 * median(times["default"])}
     return row | {f"over {v}": speed_ratio(times, "tuned", v) for v in files if v != "tuned"}
@@ -101,7 +86,7 @@ def time_function(make, arguments, work_dirs):
     for _ in range(LOADS):
         tensors = common.random_tensors(func)
         runs = {n: lambda k=k, tensors=tensors: k(*tensors) for n, k in kernels.items()}
-        for version, rounds in in_short_turns(runs, 0.8).items():
+        for version, rounds in common.in_short_turns(runs, 0.8).items():
             times.setdefault(version, []).extend(rounds)
     return {name: speed_ratio(times, name, "default") for name in work_dirs}
 

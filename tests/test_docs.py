@@ -42,6 +42,7 @@ def test_a_pages_code_runs(name, capsys):
 
 
 @pytest.mark.long
+@pytest.mark.xdist_group("stock")  # Each worker that runs one spends a minute on imports.
 def test_the_stock_tuner_with_our_parts():
     forget_log_handlers()
     tuned = run_page("calls.md", func=matmul(96, 96, 96))["tuned"]

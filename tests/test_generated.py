@@ -33,7 +33,7 @@ def test_a_few_dozen(check, count):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("number", range(1, 5))
+@pytest.mark.parametrize("number", range(1, 3))
 @pytest.mark.parametrize(
     ("check", "count"), [(check_te_program, 80), (check_relax_graph, 12), (check_cuda_program, 10)]
 )

@@ -91,7 +91,7 @@ BYTES = Input(whole(0, 256, 2, 4, 7, 6, dtype="uint8"), batch=0)
 KERNEL = whole(-60, 60, 3, 4, 3, 3, dtype="int8")
 CASES = {
     "conv same": case("Conv", image(2, 3, 8, 7), normal(4, 3, 3, 2), strides=[2, 2], auto_pad="SAME_LOWER"),
-    "conv dilated": case("Conv", image(1, 2, 9), normal(4, 1, 3), normal(4), group=2, dilations=[2], pads=[2, 1]),
+    "conv dilated": case("Conv", Input(normal(1, 2, 9), batch=0), normal(4, 1, 3), normal(4), group=2, dilations=[2], pads=[2, 1]),
     "transposed to a shape": case("ConvTranspose", Input(normal(1, 2, 4, 4), batch=0), normal(2, 3, 3, 3), strides=[2, 3], output_shape=[8, 13]),
     "transposed, dilated": case("ConvTranspose", image(1, 4, 4, 3), normal(4, 3, 2, 3), normal(6), group=2, dilations=[2, 1], strides=[2, 2]),
     "max pool's indices": case("MaxPool", image(2, 2, 7, 6), kernel_shape=[3, 2], pads=[1, 0, 1, 1], outputs=2),
@@ -142,7 +142,7 @@ CASES = {
 
 @pytest.mark.filterwarnings("ignore:Some functions will be slow. topk")
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("is_open", [True, pytest.param(False, marks=pytest.mark.long)])
+@pytest.mark.parametrize("is_open", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_an_operator(name, is_open):
     check(CASES[name], is_open)
 

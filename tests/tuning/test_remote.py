@@ -135,6 +135,7 @@ def test_a_model_is_timed_in_place_on_a_server(fleet, tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.xdist_group("stock")
 def test_stock_meta_schedule_on_a_server(fleet, tmp_path):
     forget_log_handlers()
     fleet.ensure(1)

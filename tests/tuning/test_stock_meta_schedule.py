@@ -18,6 +18,7 @@ from schedlib.base import ffi
 
 
 @pytest.mark.long
+@pytest.mark.xdist_group("stock")
 def test_tune_tir_with_our_space_and_its_own_builder(tmp_path):
     forget_log_handlers()
     func, builder = matmul(24, 32, 16), ms.builder.LocalBuilder(max_workers=1, timeout_sec=300)
@@ -56,6 +57,7 @@ def test_replaying_a_trace_of_our_space_leaves_the_module_alone():
 
 
 @pytest.mark.long
+@pytest.mark.xdist_group("stock")
 def test_our_runner_fails_what_is_wrong_and_goes_on(tmp_path):
     def candidate(behaviour):
         space = schedlib.space(faulty(behaviour), HOST)
@@ -77,6 +79,7 @@ def test_our_runner_fails_what_is_wrong_and_goes_on(tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.xdist_group("stock")
 @pytest.mark.parametrize("family", ["generic", "dense"])
 def test_load_what_tune_relax_wrote(tmp_path, family):
     forget_log_handlers()
