@@ -52,15 +52,16 @@ def pretrained(name):
     return model.encoder if kind == "WhisperModel" else model
 
 
+@torch.no_grad()
 def exported(name, folder):
     """The .pt2 file and the ONNX file."""
     paths, inputs = [Path(folder, name + end) for end in (".pt2", ".onnx")], MODELS[name][2]
     if not all(map(Path.exists, paths)):
         axes = {0: Dim("batch", max=64)} | ({1: Dim("length", max=511)} if inputs is text else {})
         shapes = dict.fromkeys(example := inputs(2, 8), axes)
-        program = torch.export.export(pretrained(name), (), example, dynamic_shapes=shapes)
+        program = torch.export.export(model := pretrained(name), (), example, dynamic_shapes=shapes)
         torch.export.save(program, paths[0])
-        torch.onnx.export(program, f=paths[1], dynamic_shapes=shapes, verbose=False)
+        torch.onnx.export(model, (), paths[1], kwargs=example, dynamic_shapes=shapes, verbose=False)
     return paths
 
 

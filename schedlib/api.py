@@ -58,6 +58,7 @@ def apply_schedule(
     target: TargetLike = None,
     functions: Selection = None,
     vector_math: bool = True,
+    precision: str = "float32",
     **knobs: Any,
 ) -> ir.IRModule:
     """Schedule a module's functions with default knobs, and measure nothing.
@@ -66,7 +67,9 @@ def apply_schedule(
     narrows by name or glob. Knobs that are given are pinned.
     """
     choice: dict[str, Any] = {"schedule": schedule, "functions": functions, "pinned": knobs}
-    return planned(mod, target, None, vector_math=vector_math, **choice).result()
+    return planned(
+        mod, target, None, vector_math=vector_math, precision=precision, **choice
+    ).result()
 
 
 def load_tuning(
@@ -76,6 +79,7 @@ def load_tuning(
     target: TargetLike = None,
     strict: bool = False,
     vector_math: bool = True,
+    precision: str = "float32",
 ) -> ir.IRModule:
     """Give each function the best schedule that a work dir holds for it.
 
@@ -83,7 +87,8 @@ def load_tuning(
     """
     if work_dir is None:
         raise SchedlibError("work_dir must be a path, not NoneType.")
-    return planned(mod, target, work_dir, strict=strict, vector_math=vector_math).result()
+    settings = {"strict": strict, "vector_math": vector_math, "precision": precision}
+    return planned(mod, target, work_dir, **settings).result()
 
 
 def tune(
@@ -103,6 +108,7 @@ def tune(
     vector_math: bool = True,
     sizes: Mapping[str, int | Sequence[int]] | None = None,
     caches: str = "auto",
+    precision: str = "float32",
     **knobs: Any,
 ) -> ir.IRModule:
     """Search each function's knobs, store every result in `work_dir`, and return the best.
@@ -126,6 +132,7 @@ def tune(
         functions,
         knobs,
         vector_math=vector_math,
+        precision=precision,
         portable=not names_its_cpu(target),
     )
     check_caches(caches, options.target)
@@ -149,13 +156,15 @@ def compile(
     work_dir: PathLike | None = None,
     vector_math: bool = True,
     winograd: bool = True,
+    precision: str = "float32",
 ) -> tvm.runtime.Executable:
     """Prepare, schedule or load, pack constant weights once, and build.
 
-    `winograd` lets 3×3 convolutions take Winograd's form where that is faster.
+    `winograd` lets 3×3 convolutions take Winograd's form where that is faster. With `precision`
+    "bfloat16", the operands of a float32 model's products may be rounded to that type.
     """
-    plan = planned(mod, target, work_dir, builds=True, vector_math=vector_math, winograd=winograd)
-    return plan.build()[0]
+    settings = {"vector_math": vector_math, "winograd": winograd, "precision": precision}
+    return planned(mod, target, work_dir, builds=True, **settings).build()[0]
 
 
 def verify(
@@ -167,6 +176,7 @@ def verify(
     sizes: Mapping[str, int | Sequence[int]] | None = None,
     vector_math: bool = True,
     winograd: bool = True,
+    precision: str = "float32",
     rpc_key: str | None = None,
     rpc_tracker: str | None = None,
     cross_compiler: str | None = None,
@@ -179,7 +189,8 @@ def verify(
     tracker = tracker_for(rpc_key, rpc_tracker)
     if tracker and target is not None:
         target = resolve_remote_target(target)
-    plan = planned(mod, target, work_dir, builds=True, vector_math=vector_math, winograd=winograd)
+    settings = {"vector_math": vector_math, "winograd": winograd, "precision": precision}
+    plan = planned(mod, target, work_dir, builds=True, **settings)
     return check_functions(plan, inputs, sizes, tracker, cross_compiler)
 
 
@@ -210,7 +221,7 @@ def planned(
     with nullcontext() if work_dir is None else WorkDir(work_dir) as directory:
         target = resolve_target(target) if directory is None else _target_to_load(target, directory)
         options = Options(target, without_forms=skipped, portable=portable, **settings)
-        return Pipeline(mod, options).decide(directory)
+        return Pipeline(mod, options, directory).decide(directory)
 
 
 def _target_to_load(wanted: TargetLike, work_dir: WorkDir) -> Target:

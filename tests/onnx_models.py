@@ -67,3 +67,20 @@ def transformer(length=19):
 
 def reference(model, x):
     return onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
+
+
+def one_node(operator, x, *constants, domain="", opset=21, **attributes):
+    names = ["" if c is None else f"c{i}" for i, c in enumerate(constants)]
+    weights = [numpy_helper.from_array(np.asarray(c), n) for n, c in zip(names, constants) if n]
+    node = helper.make_node(operator, ["x", *names], ["y"], domain=domain, **attributes)
+    given = helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+    graph = helper.make_graph([node], "g", [given], [helper.make_empty_tensor_value_info("y")], weights)
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+
+def peer(model, x):
+    """Unoptimized, since its fused kernels saturate on CPUs without VNNI."""
+    settings = onnxruntime.SessionOptions()
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model.SerializeToString(), settings).run(None, {"x": x})[0]

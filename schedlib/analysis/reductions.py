@@ -75,17 +75,23 @@ def families_of(stage: Stage) -> tuple[str, ...]:
 
 def sums_from_zero(stage: Stage) -> bool:
     """Whether a stage is exactly `sum + term`, from zero."""
+    start = stage.block.init.value if _is_sum(stage) else None
+    return isinstance(start, tirx.IntImm | tirx.FloatImm) and start.value == 0
+
+
+def _is_sum(stage: Stage) -> bool:
     body, init = stage.block.body, stage.block.init
     if not isinstance(body, tirx.BufferStore) or not isinstance(init, tirx.BufferStore):
         return False
-    from_zero = isinstance(init.value, tirx.IntImm | tirx.FloatImm) and init.value.value == 0
-    return from_zero and isinstance(body.value, tirx.Add) and is_own(body.value.a, body)
+    return isinstance(body.value, tirx.Add) and is_own(body.value.a, body)
 
 
-def product_types(stage: Stage) -> tuple[str, str, str] | None:
-    """(left, right, sum), if a stage is exactly `sum + cast(left) * cast(right)`, from zero."""
+def product_types(stage: Stage, from_zero: bool = True) -> tuple[str, str, str] | None:
+    """(left, right, sum), if a stage is exactly `sum + cast(left) * cast(right)`."""
     body = stage.block.body
-    if not sums_from_zero(stage) or not isinstance(body.value.b, tirx.Mul):
+    if not (sums_from_zero if from_zero else _is_sum)(stage) or not isinstance(
+        body.value.b, tirx.Mul
+    ):
         return None
     factors = [body.value.b.a, body.value.b.b]
     loads = [factor.value if isinstance(factor, tirx.Cast) else factor for factor in factors]

@@ -28,7 +28,9 @@ class OverLimit(SchedlibError):
 def warn(message: str) -> None:
     """At the line of the user's that called into this package."""
     frames = takewhile(
-        lambda frame: frame[0].f_globals.get("__name__", "").startswith(("schedlib.", "contextlib")),
+        lambda frame: (
+            frame[0].f_globals.get("__name__", "").startswith(("schedlib.", "contextlib"))
+        ),
         traceback.walk_stack(inspect.currentframe()),
     )
     warnings.warn(message, SchedlibWarning, stacklevel=1 + sum(1 for _ in frames))

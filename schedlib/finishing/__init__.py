@@ -27,6 +27,7 @@ from schedlib.finishing.lowering import run_passes, to_plain_loops
 from schedlib.finishing.nans import keep_nans, rank_nans_first, spare_reducer_clamps
 from schedlib.finishing.narrow_floats import compute_in_float32, has_narrow_floats
 from schedlib.finishing.prefetch import prefetch_panels
+from schedlib.finishing.round_trips import drop_round_trips
 from schedlib.finishing.short_rows import join_short_rows
 from schedlib.finishing.stack import move_to_stack
 from schedlib.finishing.strides import shuffle_strided_loads
@@ -95,7 +96,7 @@ def _for_cpu(func: tirx.PrimFunc, options: Options, constants: Collection[int]) 
 
 
 def _finish_loops(func: tirx.PrimFunc, options: Options) -> tirx.Stmt:
-    func = func.with_body(hold_chained_bindings(func.body))
+    func = func.with_body(hold_chained_bindings(drop_round_trips(func.body)))
     body = hold_in_registers(run_passes(func, s_tir.transform.StmtSimplify()).body)
     body = prefetch_panels(body, {func.params[int(i)] for i in func.attrs.get(marks.PACKED, [])})
     lanes = cpu_of(options.target).lanes(4)

@@ -14,9 +14,10 @@ import numpy as np
 from tvm import ir, tirx
 from tvm_ffi import StructuralKey
 
-from schedlib.analysis.edits import rewrite, sequence
+from schedlib.analysis.edits import rewrite, sequence, substitute
 from schedlib.analysis.effects import BINARY, has_hidden_accesses
 from schedlib.analysis.ir import bytes_of, dtype_of, find, op_name
+from schedlib.base import marks
 from schedlib.finishing.loops import let
 
 NARROW_FLOATS = frozenset(
@@ -40,6 +41,8 @@ def compute_in_float32(body: tirx.Stmt, params: Sequence[ir.Var]) -> tirx.Stmt:
     if not any(map(_is_narrow, find(body, _TYPED))) or not _is_plain(body, params):
         return body
     views = {param: _view(param) for param in params if _is_narrow(param)}
+    kept = {buffer: _view(buffer) for buffer in _read_by_instructions(body) - views.keys()}
+    declared, views = list(views.items()), views | kept
     renamed: dict[ir.Var, ir.Var] = {}  # scratch buffers and bound variables
     encoded: dict[tuple[StructuralKey, str], ir.Expr] = {}  # so that a copy only moves bits
 
@@ -87,9 +90,9 @@ def compute_in_float32(body: tirx.Stmt, params: Sequence[ir.Var]) -> tirx.Stmt:
     body = rewrite(rewrite(body, ir.Call, bits_first), (*_TYPED, ir.Var, tirx.BufferStore), widen)
     declarations = [
         tirx.DeclBuffer(view, data=tirx.reinterpret(tirx.buffer_data_pointer_type(view), p.data))
-        for p, view in views.items()
+        for p, view in declared
     ]
-    return sequence([*declarations, body])
+    return sequence([*declarations, substitute(body, kept)])
 
 
 def with_float32_for(func: tirx.PrimFunc, dtypes: Collection[str]) -> tirx.PrimFunc:
@@ -199,6 +202,12 @@ def _format(dtype: str) -> _Format:
     return _Format(limits.bits, limits.nmant, 1 - limits.minexp, *codes)
 
 
+def _read_by_instructions(body: tirx.Stmt) -> set[ir.Var]:
+    """The buffers whose bits a micro-kernel takes as they are."""
+    groups = [loop for loop in find(body, tirx.For) if marks.DOT in loop.annotations]
+    return {load.source for load in find(groups, ir.TensorLoad) if _is_narrow(load)}
+
+
 def _is_plain(body: tirx.Stmt, params: Sequence[ir.Var]) -> bool:
     """No narrow scalar parameter, no second view of a buffer, and no vector of its own."""
     if any(_is_narrow(param) and not tirx.is_buffer_var(param) for param in params):
@@ -221,6 +230,7 @@ def _view(param: ir.Var) -> ir.Var:
         layout.shape,
         _format(dtype_of(param)).word,
         param.name,
+        scope=param.scope(),
         strides=layout.strides,
         elem_offset=layout.elem_offset,
         data_alignment=layout.data_alignment,

@@ -8,24 +8,38 @@ from schedlib.base.errors import TVM_ERRORS, SchedlibError, summarize
 from schedlib.base.terminal import without_idle_warnings
 from schedlib.graph.folding import fold_batch_norm, simplify_views, unstack
 from schedlib.graph.fusion import fuse
+from schedlib.graph.halves import in_bfloat16, sum_in_float32
+from schedlib.graph.integers import in_integers
+from schedlib.graph.integers.values import BYTES, type_of
 from schedlib.graph.layout import channels_last
 from schedlib.graph.matmul import fold_input_transposes, fold_output_transpose
 from schedlib.graph.norms import lower_norms
 from schedlib.graph.rewriter import GraphRewrite, rewrite_graph
+from schedlib.intrinsics.micro_kernels import best_input_type, multiplies_bfloat16
+from schedlib.target.cpu import cpu_of
+from schedlib.target.resolve import is_cpu
 
 # A reshape stays an operator. `tvm.compile` turns it into a view, which copies nothing.
 _VIEW = "reshape"
 _DECOMPOSED = ("nn.batch_norm", "sort", "argsort", "topk", "cumsum", "cumprod")
 
 
-def prepare(mod: ir.IRModule, target: Target) -> ir.IRModule:
+def prepare(mod: ir.IRModule, target: Target, precision: str = "float32") -> ir.IRModule:
     if not high_level_operators(mod):
         return mod.clone()
     try:
         with target, without_idle_warnings():
-            return _lower(simplify(mod))
+            return _lower(_rewritten(simplify(mod), *_precision_rules(target, precision)))
     except TVM_ERRORS as error:
         raise SchedlibError(f"TVM cannot lower this module: {summarize(error)}") from error
+
+
+def with_integer_products(mod: ir.IRModule, target: Target) -> ir.IRModule:
+    """To be prepared in place of `mod`. It is `mod` itself unless that is quantized."""
+    types = {type_of(operand) for call in _calls(mod) for operand in call.args}
+    if not is_cpu(target) or types.isdisjoint(BYTES):
+        return mod
+    return in_integers(mod, best_input_type(cpu_of(target)))
 
 
 def simplify(mod: ir.IRModule) -> ir.IRModule:
@@ -55,6 +69,14 @@ def _is_legalized(name: str, op: ir.Op) -> bool:
     return (
         op.name.startswith("relax.") and op.has_attr("FLegalize") and bool(op.get_attr("FLegalize"))
     )
+
+
+def _precision_rules(target: Target, precision: str) -> list[GraphRewrite]:
+    """A GPU's sums are widened as its kernels are finished."""
+    rules: list[GraphRewrite] = [sum_in_float32] if is_cpu(target) else []
+    if precision == "bfloat16":
+        rules.append(in_bfloat16(not is_cpu(target) or multiplies_bfloat16(cpu_of(target))))
+    return rules
 
 
 def _lower(mod: ir.IRModule) -> ir.IRModule:

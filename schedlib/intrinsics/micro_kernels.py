@@ -1,22 +1,19 @@
 """What one step of a CPU's register tile executes. Each is a row of data under one loop nest.
 
-x86's `pmaddubsw` is absent on purpose: it saturates on full-range input.
+x86's `pmaddubsw` takes only 4-bit weights: on whole bytes it saturates.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
 
-from tvm import ir, tirx
+from tvm import ir
 
-from schedlib.analysis.ir import dtype_of
+from schedlib.analysis.packed_words import BLOCK
 from schedlib.analysis.reductions import multiplications
 from schedlib.analysis.stages import Stage
+from schedlib.intrinsics import dot_products as dots
 from schedlib.target.cpu import Cpu
-
-# (sums, strip, panel, portable) to the new sums. Each lane of `sums` is 32 bits wide, and takes
-# one group of neighbours from each operand. With `portable`, it must build for any CPU.
-Emit = Callable[[ir.Expr, ir.Expr, ir.Expr, bool], ir.Expr]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,9 +22,15 @@ class MicroKernel:
     types: tuple[tuple[str, str, str], ...]  # (strip, panel, sum)
     runs_on: Callable[[Cpu], bool]
     group: int = 1  # steps of the depth that each lane takes at once
-    packed_as: str | None = None  # Operands are widened to this type as they are packed.
+    # Operands are widened to this type as they are packed. Constant panels wait until they are loaded.
+    packed_as: str | None = None
     cost: int | None = None  # vector instructions in a step; None is what the stage spells out
-    emit: Emit | None = None  # None leaves the arithmetic to LLVM
+    emit: Callable[..., ir.Expr] | None = None  # from `dot_products`; None leaves it to LLVM
+    rows: int = 1  # that one instruction takes
+
+    @property
+    def takes_nibbles(self) -> bool:
+        return self.types == _NIBBLES
 
     def instructions(self, stage: Stage) -> int:
         # Integers have no FMA, and their multiply is slow.
@@ -37,6 +40,15 @@ class MicroKernel:
         """A product needs a register, unless one instruction adds it to its sum."""
         has_fma = "fma" in cpu.features or cpu.architecture == "aarch64"
         return int(not has_fma or (len(stage.writes) == 1 and self.instructions(stage) > 1))
+
+
+def best_input_type(cpu: Cpu) -> str | None:
+    """The sign that inputs should have against int8 weights, if it matters."""
+    return "uint8" if _has_vnni(cpu) else "int8" if _has_sdot(cpu) else None
+
+
+def multiplies_bfloat16(cpu: Cpu) -> bool:
+    return _has_bfdot(cpu) or _has_fast_vdpbf16ps(cpu)
 
 
 def _has_vnni(cpu: Cpu) -> bool:
@@ -49,6 +61,14 @@ def _has_only_pmaddwd(cpu: Cpu) -> bool:
     return needed in cpu.features and not _has_vnni(cpu)
 
 
+def _has_pmaddubsw(cpu: Cpu) -> bool:
+    return _has_only_pmaddwd(cpu) and "ssse3" in cpu.features
+
+
+def _has_fast_vdpbf16ps(cpu: Cpu) -> bool:
+    return "avx512bf16" in cpu.features and cpu.chip.bfloat16_pays
+
+
 def _has_neon(cpu: Cpu) -> bool:
     return cpu.architecture == "aarch64" and "neon" in cpu.features
 
@@ -57,46 +77,37 @@ def _has_sdot(cpu: Cpu) -> bool:
     return _has_neon(cpu) and "dotprod" in cpu.features
 
 
-def _quads(sums: ir.Expr, strip: ir.Expr, panel: ir.Expr, portable: bool) -> ir.Expr:
-    if portable:
-        for x, y in zip(_even_and_odd(strip), _even_and_odd(panel), strict=True):
-            sums = _pairs(sums, x, y, portable)
-        return sums
-    bits = 32 * sums.ty.dtype.lanes
-    name = "llvm.aarch64.neon.sdot" if bits == 128 else f"llvm.x86.avx512.vpdpbusd.{bits}"
-    return tirx.call_llvm_pure_intrin(dtype_of(sums), name, sums, strip, panel)
+def _has_smmla(cpu: Cpu) -> bool:
+    return _has_sdot(cpu) and "i8mm" in cpu.features
 
 
-def _pairs(sums: ir.Expr, strip: ir.Expr, panel: ir.Expr, portable: bool) -> ir.Expr:
-    lanes = sums.ty.dtype.lanes
-    if portable:
-        products = strip.astype(f"int32x{2 * lanes}") * panel.astype(f"int32x{2 * lanes}")
-        even, odd = (tirx.Shuffle([products], list(range(i, 2 * lanes, 2))) for i in (0, 1))
-        return sums + (even + odd)
-    name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
-    return sums + tirx.call_llvm_pure_intrin(dtype_of(sums), f"llvm.x86.{name}", strip, panel)
-
-
-def _even_and_odd(value: ir.Expr) -> list[ir.Expr]:
-    """Of a vector of bytes, widened to int16."""
-    element, _, length = dtype_of(value).partition("x")
-    words = f"int16x{int(length) // 2}"
-    pairs = tirx.reinterpret("u" * element.startswith("u") + words, value)
-    eight = tirx.Broadcast(tirx.const(8, element.replace("8", "16")), int(length) // 2)
-    return [tirx.reinterpret(words, half >> eight) for half in (pairs << eight, pairs)]
+def _has_bfdot(cpu: Cpu) -> bool:
+    return _has_neon(cpu) and "bf16" in cpu.features
 
 
 _BYTES = tuple(product(("int8", "uint8"), ("int8", "uint8"), ("int32",)))
+_SIGNED, _MIXED = ((("int8", "int8", "int32"),), (("uint8", "int8", "int32"),))
+_BFLOAT16 = (("bfloat16", "bfloat16", "float32"),)
+_HALVES = tuple(product(("float16", "bfloat16"), ("float16", "bfloat16", "float32"), ("float32",)))
+_NIBBLES = (("int8", "uint4", "float32"),)
+
 PLAIN = MicroKernel("plain", (), bool)  # Any types on any CPU. For floats it is one FMA.
 # Where the cost model finds two alike, the first is taken.
 MICRO_KERNELS = {
     kernel.name: kernel
     for kernel in (
-        MicroKernel("vpdpbusd", (("uint8", "int8", "int32"),), _has_vnni, 4, None, 1, _quads),
-        MicroKernel("vpdpwssd", _BYTES, _has_vnni, 2, "int16", 1, _pairs),
-        MicroKernel("pmaddwd", _BYTES, _has_only_pmaddwd, 2, "int16", 2, _pairs),
-        MicroKernel("sdot", (("int8", "int8", "int32"),), _has_sdot, 4, None, 1, _quads),
+        MicroKernel("vpdpbusd", _MIXED, _has_vnni, 4, None, 1, dots.quads),
+        MicroKernel("vpdpwssd", _BYTES, _has_vnni, 2, "int16", 1, dots.pairs),
+        MicroKernel("pmaddwd", _BYTES, _has_only_pmaddwd, 2, "int16", 2, dots.pairs),
+        MicroKernel("smmla", _SIGNED, _has_smmla, 8, None, 1, dots.octets, rows=2),
+        MicroKernel("sdot", _SIGNED, _has_sdot, 4, None, 1, dots.quads),
         MicroKernel("smlal", _BYTES, _has_neon, cost=1),
+        MicroKernel("vdpbf16ps", _BFLOAT16, _has_fast_vdpbf16ps, 2, None, 1, dots.bfloat16_pairs),
+        MicroKernel("bfdot", _BFLOAT16, _has_bfdot, 2, None, 1, dots.bfloat16_pairs),
+        MicroKernel("widen", _HALVES, bool, packed_as="float32"),
+        MicroKernel("vpdpbusd4", _NIBBLES, _has_vnni, BLOCK, None, 11, dots.nibble_quads),
+        MicroKernel("pmaddubsw4", _NIBBLES, _has_pmaddubsw, BLOCK, None, 12, dots.nibble_pairs),
+        MicroKernel("sdot4", _NIBBLES, _has_sdot, BLOCK, None, 11, dots.nibble_quads),
         PLAIN,
     )
 }

@@ -26,6 +26,7 @@ class Microarchitecture:
     l2_bytes: int  # for each core: a shared cache is divided. A running machine states its own.
     l3_bytes: int  # that one core can reach, in a common part; 0 if there is none
     in_order: bool = False  # Loads then add to the arithmetic, and do not hide behind it.
+    bfloat16_pays: bool = False  # Nominal: only Zen starts `vdpbf16ps` as often as an FMA.
 
     # Fitted by hand on two Zen 3 cores, against the timings of benchmarks/dense.py, pfp.py and
     # models.py. A row that does not name one borrows it, unmeasured.
@@ -79,8 +80,8 @@ _SKYLAKE_X = "skylake-avx512 cascadelake cooperlake"
 TABLE = (
     _row("Zen 2", "znver1 znver2", _MCA, (2, 2, 5), (32, 8, 512, 16)),
     _row("Zen 3", "znver3", _ZEN_3, (2, 2, 4), (32, 8, 512, 32)),
-    _row("Zen 4", "znver4", _MCA, (1, 1, 4), (32, 8, 1024, 32)),
-    _row("Zen 5", "znver", _NOMINAL, (2, 2, 4), (48, 12, 1024, 32)),
+    replace(_row("Zen 4", "znver4", _MCA, (1, 1, 4), (32, 8, 1024, 32)), bfloat16_pays=True),
+    replace(_row("Zen 5", "znver", _NOMINAL, (2, 2, 4), (48, 12, 1024, 32)), bfloat16_pays=True),
     _row("Haswell", "haswell broadwell core-avx2", _MCA, (2, 2, 5), (32, 8, 256, 8)),
     _row("Skylake-X", _SKYLAKE_X, _MCA, (2, 2, 4), (32, 8, 1024, 32)),
     _row("Skylake client", _CLIENTS, _MCA, (2, 2, 4), (32, 8, 256, 8)),

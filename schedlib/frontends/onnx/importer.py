@@ -19,7 +19,8 @@ from schedlib.frontends.onnx.folding import fold
 from schedlib.frontends.onnx.inputs import Shape
 from schedlib.frontends.onnx.node import Attributes, Node, Sizes, typed
 from schedlib.frontends.onnx.operators import NO_EFFECT, SEQUENCES, converter_for
-from schedlib.frontends.onnx.operators.types import checked_type
+from schedlib.frontends.onnx.operators.types import NARROW_INTEGERS, checked_type
+from schedlib.graph.grouped import GroupedWeights
 from schedlib.graph.rewriter import as_constant, shape_of
 
 Scope = MutableMapping[str, Any]
@@ -52,6 +53,7 @@ class Importer(ONNXGraphImporter):
         self._symbols: dict[int | str, Any] = {name: self.extents.symbol(name) for name in names}
         self._shapes, self.is_building = shapes, False
         self.scope: Scope = self._nodes
+        self.grouped: dict[tuple[ir.Expr, int], GroupedWeights] = {}  # by value and blocked axis
 
     def limits(self) -> dict[int | str, list[int]]:
         """The least and the most that each open dimension of the inputs may be."""
@@ -64,10 +66,11 @@ class Importer(ONNXGraphImporter):
         outputs = [output.name for output in graph.output]
         nodes = graphs.needed_nodes(graph.node, outputs)
         used = {name for node in nodes for name in graphs.reads(node)} | set(outputs)
+        computing = [node for node in nodes if node.op_type != "DequantizeLinear"]
+        computed = {name for node in computing for name in graphs.reads(node)} | set(outputs)
         for tensor in graph.initializer:
             if tensor.name in used:
-                checked_type(tensor.data_type, f"The weight {tensor.name!r}")
-                scope[tensor.name] = as_constant(_array(tensor))
+                scope[tensor.name] = as_constant(_array(tensor, tensor.name not in computed))
         for node in nodes:
             try:
                 values = [self._value(name) if name else None for name in node.input]
@@ -221,9 +224,12 @@ class Importer(ONNXGraphImporter):
         return self.bb.match_cast(value, relax.TensorType(shape, ty.dtype))
 
 
-def _array(tensor: onnx.TensorProto) -> np.ndarray:
+def _array(tensor: onnx.TensorProto, is_only_dequantized: bool) -> np.ndarray:
+    """Integers of less than a byte are widened, where nothing can see their type."""
+    dtype = NARROW_INTEGERS.get(tensor.data_type) if is_only_dequantized else None
+    dtype = dtype or checked_type(tensor.data_type, f"The weight {tensor.name!r}")
     try:
-        return numpy_helper.to_array(tensor)
+        return numpy_helper.to_array(tensor).astype(dtype, copy=False)
     except ValueError as error:
         raise SchedlibError(f"The weight {tensor.name!r} is damaged: {summarize(error)}") from error
 

@@ -167,10 +167,14 @@ class Node:
 
     def apply(self, operator: str, *values: Any, **attributes: Any) -> Any:
         """Another standard operator, as opset 23 defines it. Lists and arrays become constants."""
+        return self.apply_all(operator, 1, *values, **attributes)[0]
+
+    def apply_all(self, operator: str, outputs: int, *values: Any, **attributes: Any) -> list[Any]:
         operands = [self._operand(value) for value in values]
         names = ["" if value is None else f"x{i}" for i, value in enumerate(values)]
-        proto = onnx.helper.make_node(operator, names, ["y"], **attributes)
-        return self.importer.convert(proto, operands, [True], {"": 23})[0]
+        results = [f"y{i}" for i in range(outputs)]
+        proto = onnx.helper.make_node(operator, names, results, **attributes)
+        return list(self.importer.convert(proto, operands, [True] * outputs, {"": 23}))
 
     def stock(self, *values: Any, **changes: Any) -> Any:
         """What TVM's converter makes of this node, or of it with other inputs or attributes."""

@@ -3,6 +3,7 @@
 from functools import cached_property
 
 from schedlib.analysis.ir import bytes_of
+from schedlib.analysis.packed_words import fields_in_a_word
 from schedlib.analysis.stages import Access, volume
 from schedlib.schedules.cpu.variants import Variant
 from schedlib.target.microarchitectures import LINE_BYTES
@@ -24,14 +25,19 @@ class TileModel:
         self._temporaries = variant.kernel.temporaries(self.view.stage, self.cpu)
         # With several outputs, each product takes its own value from each side, loaded or derived.
         self._values = min(self._instructions, 3) if self._outputs > 1 else 1
+        self._fields = fields_in_a_word(self.view.stage) if self.view.stage.reduced else 1
         strided = any(operand in variant.strided for operand in variant.packable)
-        self.must_pack = variant.kernel.group > 1 or strided
+        self.must_pack = variant.kernel.group > 1 or bool(variant.kernel.packed_as) or strided
 
     def vectors(self, tile_n: int) -> int:
         return ceil_div(tile_n, self.variant.step_columns)
 
     def registers(self, tile_m: int, tile_n: int) -> float:
         vectors = self.vectors(tile_n)
+        if self.variant.kernel.takes_nibbles:  # Each sum has an integer twin within a block.
+            return 2 * tile_m * vectors + (vectors if tile_m > 1 else 0) + 4
+        if self._fields > 1:  # Scales and zeros can be operands in memory.
+            return tile_m * vectors + (2 if tile_m > 1 else 1) * vectors + 4
         live = sum(self.live_values(operand, tile_m, vectors) for operand in self.view.operands)
         return round(tile_m * vectors * self._outputs + live + self._temporaries, 6)
 
@@ -39,7 +45,7 @@ class TileModel:
         """The registers that hold an operand's values at once, or what is derived from them."""
         held, length = self.variant.held(tile_m, vectors)
         if operand in held:
-            values = max(self._values / len(held), 1)
+            values = max(self._values / len(held), self.variant.kernel.rows)
             return length * (values if tile_m > 1 else values - 1)  # Used once, a load needs none.
         if operand in self.view.windows:  # LLVM keeps what one tap shares with the next.
             return 1 + tile_m * vectors // 2 + 2 * ("neon" in self.cpu.features)
@@ -59,7 +65,7 @@ class TileModel:
             friction += count * (chip.vector_load_cycles if is_vector else chip.scalar_load_cycles)
         sides = ((tile_m, self.view.strips), (vectors, self.view.panels))
         derived = sum(count * max(self._values - len(side), 0) for count, side in sides if side)
-        products = tile_m * vectors * self._instructions + derived
+        products = tile_m * vectors * self._instructions + derived + vectors * self._unpacking
         ports = products / chip.fma_ports, loading
         busy = sum(ports) if chip.in_order else max(*ports, (products + loads) / chip.issue_width)
         step = max(busy, chip.fma_latency) + friction + chip.loop_cycles
@@ -77,8 +83,19 @@ class TileModel:
         )
 
     def panel_bytes(self, tile_n: int) -> int:
-        dtypes = [self.variant.kernel.packed_as or panel.dtype for panel in self.view.panels]
-        return self.view.depth * tile_n * sum(map(bytes_of, dtypes))
+        return tile_n * sum(
+            self._depth_of(panel) * bytes_of(self.variant.widened(panel) or panel.dtype)
+            for panel in self.view.panels
+        )
+
+    def _depth_of(self, panel: Access) -> int:
+        """Packed weights have fewer words than steps, and their scales fewer still."""
+        summed = [axis for axis in self.view.stage.reduced if axis in panel.axes]
+        return (
+            volume(summed) // (self._fields if panel.dtype == "uint32" else 1)
+            if self._fields > 1
+            else self.view.depth
+        )
 
     def packing_cycles(self, operand: Access) -> float:
         if operand in self.variant.strided:
@@ -92,6 +109,13 @@ class TileModel:
         if is_whole_row and self._has_large_scalar_strips:
             return tile_m >= self._chip.tile_streams
         return tile_m > self._chip.l1_ways and self._rows_collide
+
+    @cached_property
+    def _unpacking(self) -> float:
+        """Instructions for each vector of packed weights. Half of them find a port with no FMA."""
+        if self._fields == 1:
+            return 0
+        return (12 if self.variant.kernel.takes_nibbles else 5) / 2
 
     @cached_property
     def _has_short_window(self) -> bool:
@@ -115,6 +139,9 @@ class TileModel:
             if operand not in variant.vector_operands and self.cpu.architecture == "arm":
                 # With no FMA by a lane: an address, a load, and a copy to every lane.
                 return 1 if self._has_short_window else 3
+            if "float16" in (variant.widened(operand) or operand.dtype) and not variant.kernel.emit:
+                if operand not in variant.vector_operands:
+                    return 4  # a load, a conversion, and a copy to every lane
             if not axis or operand not in variant.strided or operand in variant.packable:
                 return 1
             return 2 * min(abs(operand.stride(axis) or variant.lanes), variant.lanes)

@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache
 from itertools import product
 
 from schedlib.analysis.contraction import Contraction
+from schedlib.analysis.packed_words import NibbleProduct, fields_in_a_word
 from schedlib.analysis.reducers import split_updates
 from schedlib.analysis.reductions import can_spread_over_lanes, is_contraction, product_types
 from schedlib.analysis.stages import Access, Stage, volume
@@ -50,7 +51,9 @@ class RegisterTiles(CpuRule[Contraction]):
         suggest(self.knobs, "variant", self._close_variants)
         suggest(self.knobs, "tile_n", lambda: self._close_tiles(None, 1))
         suggest(self.knobs, "tile_m", lambda: self._close_tiles(tile_n, 0))
-        if variant.kernel.emit and not (self.is_packed and self.reorder):
+        if (variant.kernel.emit or variant.kernel.packed_as) and not (
+            self.is_packed and self.reorder
+        ):
             variant = Variant(view, self.cpu)
             withdraw(self.knobs, "instruction")
         style = self.style(variant.lanes)
@@ -151,15 +154,17 @@ class RegisterTiles(CpuRule[Contraction]):
     def usable(self) -> dict[str, dict[str, TileModel]]:
         """By micro-kernel, and then by variant."""
         view, stage, cpu = self.view, self.view.stage, self.cpu
-        plain = {"outer": Variant(view, cpu)}
-        if view.row is not None:
+        plain, constants = {"outer": Variant(view, cpu)}, self.program.constants
+        # Only along the columns does a vector of packed weights need one shift for all its lanes.
+        is_free = not stage.reduced or fields_in_a_word(stage) == 1
+        if is_free and view.row is not None:
             plain["transposed"] = Variant(view.transposed(), cpu)
-        if stage.reduced and can_spread_over_lanes(stage):
+        if is_free and stage.reduced and can_spread_over_lanes(stage):
             plain["dot"] = DotVariant(view, cpu)
         found: dict[str, dict[str, TileModel]] = defaultdict(dict)
         for kernel, (name, variant) in product(MICRO_KERNELS.values(), plain.items()):
             if _can_run(kernel, variant):
-                found[kernel.name][name] = TileModel(Variant(variant.view, cpu, kernel))
+                found[kernel.name][name] = TileModel(Variant(variant.view, cpu, kernel, constants))
         return {**found, PLAIN.name: {name: TileModel(variant) for name, variant in plain.items()}}
 
     @cached_property
@@ -195,7 +200,9 @@ class RegisterTiles(CpuRule[Contraction]):
     def strided_strips(self) -> list[Access]:
         """Strips are read in place, unless each step of the depth would touch a new cache line."""
         view, stage = self.model.view, self.view.stage
-        takes_one_step = self.model.variant.step_depth == 1
+        takes_one_step = (
+            self.model.variant.step_depth == 1 and not self.model.variant.kernel.packed_as
+        )
         if not takes_one_step or len(stage.reduced) != 1 or not is_contraction(stage):
             return []
         if view.columns < _STRIPS_TO_REPAY_PACKING * self.tile[1]:
@@ -272,7 +279,12 @@ class RegisterTiles(CpuRule[Contraction]):
 def _can_run(kernel: MicroKernel, variant: Variant) -> bool:
     """It takes one strip and one panel, and must find each group's members side by side."""
     view, stage = variant.view, variant.view.stage
-    types, shared = product_types(stage), [o for o in view.operands if not view.has_columns(o)]
+    if kernel.takes_nibbles:
+        return (
+            kernel.runs_on(variant.cpu) and bool(view.panels) and NibbleProduct.is_summed_by(stage)
+        )
+    types = product_types(stage, from_zero=False)
+    shared = [operand for operand in view.operands if not view.has_columns(operand)]
     if not (types and stage.reduced and len(variant.panels) == len(shared) == 1):
         return False
     (strip,), (panel,), k = shared, variant.panels, stage.reduced[-1]
@@ -281,7 +293,9 @@ def _can_run(kernel: MicroKernel, variant: Variant) -> bool:
     in_place = strip.stride(k) == 1 and strip.dimensions(k) == [len(strip.indices) - 1]
     is_ready = view.can_pack(strip, k) or (in_place and not kernel.packed_as)
     is_groupable = k.is_static and k.size >= kernel.group and view.can_pack(panel, k)
-    return kernel.group == 1 or (is_ready and is_groupable)
+    if kernel.group == 1:
+        return not kernel.packed_as or is_ready
+    return is_ready and is_groupable and view.rows >= kernel.rows
 
 
 def _tiles(model: TileModel, tile_n: int | None = None) -> list[tuple[int, int]]:
@@ -290,7 +304,8 @@ def _tiles(model: TileModel, tile_n: int | None = None) -> list[tuple[int, int]]
     widths = {_fit_columns(model, step * n) for n in range(1, _MAX_TILE_VECTORS + 1)}
     # An edge tile of unknown height tests every row in every step, so keep it low.
     tallest = _MAX_TILE_ROWS if view.row is None or view.row.is_static else 6
-    heights = range(1, min(view.rows, tallest) + 1)
+    pair = model.variant.kernel.rows
+    heights = range(pair, min(view.rows, tallest) + 1, pair)
     tiles = product(heights, [tile_n] if tile_n else sorted(widths, reverse=True))
     fitting = [tile for tile in tiles if model.registers(*tile) <= model.cpu.registers]
     return fitting or [(1, tile_n or min(widths))]

@@ -1,13 +1,15 @@
 """The ways to lay a micro-kernel's vectors on a contraction, and what follows from each."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 
+from tvm import ir
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV
 
 from schedlib.analysis.contraction import Contraction
+from schedlib.analysis.packed_words import fields_in_a_word
 from schedlib.analysis.stages import Access, volume
 from schedlib.base import marks
 from schedlib.intrinsics.micro_kernels import PLAIN, MicroKernel
@@ -48,8 +50,14 @@ class Nest:
 class Variant:
     """Outer products: vectors run along the columns, and each of a strip's values is broadcast."""
 
-    def __init__(self, view: Contraction, cpu: Cpu, kernel: MicroKernel = PLAIN):
-        self.view, self.cpu, self.kernel = view, cpu, kernel
+    def __init__(
+        self,
+        view: Contraction,
+        cpu: Cpu,
+        kernel: MicroKernel = PLAIN,
+        constants: Collection[ir.Var] = (),
+    ):
+        self.view, self.cpu, self.kernel, self._constants = view, cpu, kernel, constants
         self.lanes = cpu.lanes(max(write.element_bytes for write in view.stage.writes))
         self.step_columns, self.step_depth = self.lanes, kernel.group  # what one instruction covers
         self.vector_axis = view.column
@@ -66,6 +74,13 @@ class Variant:
         axis = self.vector_axis
         return [o for o in self.vector_operands if axis and o.stride(axis) not in (0, 1)]
 
+    def widened(self, operand: Access) -> str | None:
+        """The type that packing gives an operand, if it is not its own. Weights stay small."""
+        is_weights = operand in self.panels and operand.buffer in self._constants
+        return (
+            None if is_weights or self.kernel.packed_as == operand.dtype else self.kernel.packed_as
+        )
+
     def held(self, tile_m: int, vectors: int) -> tuple[list[Access], int]:
         """The side that waits in registers while the other passes, and its length in vectors."""
         return self.view.panels, vectors
@@ -80,6 +95,8 @@ class Variant:
         stage, k = self.view.stage, self.view.stage.reduced[-1]
         if self.kernel.group > 1 or not k.is_static:
             return 1
+        if (fields := fields_in_a_word(stage)) > 1:
+            return fields  # so that each shift is a constant
         if k.size <= 7 and len(stage.reduced) > 1 and len(stage.writes) == 1:
             return k.size  # a convolution's window
         # On ARM, LLVM would load both steps' operands first, and spill them.
@@ -87,12 +104,16 @@ class Variant:
 
     def add_packs(self, pack: Callable[..., Pack], tile_n: int) -> tuple[list[Pack], list[Pack]]:
         """(for all tasks, for each). A lane takes a group of neighbours along k from both."""
-        view, group, dtype = self.view, self.kernel.group, self.kernel.packed_as
-        if group == 1:
-            return [], [pack(operand, view.column, tile_n, dtype) for operand in self.panels]
-        k, shared = view.stage.reduced[-1], [o for o in view.operands if o not in self.panels]
-        strips = [pack(o, k, None, dtype) for o in shared if dtype or o.stride(k) != 1]
-        return strips, [pack(o, view.column, tile_n, dtype, (k, group)) for o in self.panels]
+        view, group = self.view, 1 if self.kernel.takes_nibbles else self.kernel.group
+        strips, interleaved = [], None
+        if group > 1 or self.kernel.packed_as:
+            k, shared = view.stage.reduced[-1], [o for o in view.operands if o not in self.panels]
+            copied = [o for o in shared if self.widened(o) or (group > 1 and o.stride(k) != 1)]
+            strips = [pack(operand, k, None, self.widened(operand)) for operand in copied]
+            interleaved = (k, group) if group > 1 else None
+        return strips, [
+            pack(o, view.column, tile_n, self.widened(o), interleaved) for o in self.panels
+        ]
 
     def split_depth(self, sch: Schedule, k: list[LoopRV], tile_k: int) -> list[list[LoopRV]]:
         """(loops, unrolled loops, the loop that one instruction stands for)"""

@@ -14,8 +14,10 @@ from schedlib.frontends.onnx.node import STOCK, Node
 from schedlib.frontends.onnx.operators import (
     arithmetic,
     control,
+    detection,
     fused,
     indexing,
+    low_precision,
     quantized,
     recurrent,
     reductions,
@@ -30,6 +32,7 @@ Converter = Callable[[Node], Any]
 _TABLES = (
     arithmetic,
     control,
+    detection,
     indexing,
     quantized,
     recurrent,
@@ -46,7 +49,8 @@ for _table in _TABLES:
     _STANDARD |= _table.CONVERTERS
 # ONNX Runtime also takes this one in the standard's domain.
 _STANDARD["SimplifiedLayerNormalization"] = fused.simplified_layer_norm
-_DOMAINS: dict[str, Any] = {"": _STANDARD, "com.microsoft": fused.CONVERTERS}
+_MICROSOFT = {**fused.CONVERTERS, **low_precision.CONVERTERS}
+_DOMAINS: dict[str, Any] = {"": _STANDARD, "com.microsoft": _MICROSOFT}
 
 # Attributes that cannot change a result that is imported at all.
 NO_EFFECT = {

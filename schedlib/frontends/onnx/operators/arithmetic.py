@@ -9,6 +9,7 @@ from tvm import relax, tirx
 from schedlib.base.errors import SchedlibError
 from schedlib.frontends.onnx.extents import Extent, is_one
 from schedlib.frontends.onnx.node import Node
+from schedlib.graph.grouped import grouped_matmul
 from schedlib.graph.rewriter import constant, is_constant
 
 op = relax.op
@@ -66,6 +67,8 @@ def _matmul(node: Node) -> Any:
     batch = node.extents.broadcast([left[:-2], right[:-2]])
     left = [*_within(left[:-2], batch), *left[-2:-1], depth]
     right = [*_within(right[:-2], batch), depth, *right[1:][-1:]]
+    if weights := node.importer.grouped.get((node[1], 0)):
+        return grouped_matmul(node.builder, retyped(node, 0, left), weights, rounds_inputs=False)
     return op.matmul(retyped(node, 0, left), retyped(node, 1, right))
 
 
@@ -78,6 +81,10 @@ def _gemm(node: Node) -> Any:
     if "int" in node.dtype() and any(node.get(name, 1) % 1 for name in ("alpha", "beta")):
         raise SchedlibError("alpha and beta must be whole numbers for integer matrices")
     bias = node[2] if node.get("beta", 1) else None
+    if not is_turned and (weights := node.importer.grouped.get((node[1], along[1]))):
+        result = grouped_matmul(node.builder, retyped(node, 0, left), weights, rounds_inputs=False)
+        result = result * node.number(node.get("alpha", 1))
+        return result if bias is None else result + bias * node.number(node.get("beta", 1))
     return node.stock(retyped(node, 0, left), retyped(node, 1, right), bias, transA=is_turned)
 
 

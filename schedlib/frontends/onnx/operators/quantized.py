@@ -7,6 +7,8 @@ from tvm import relax
 
 from schedlib.frontends.onnx.node import Node
 from schedlib.frontends.onnx.operators.types import checked_type
+from schedlib.graph.grouped import GroupedWeights
+from schedlib.graph.rewriter import constant
 
 op = relax.op
 
@@ -59,7 +61,25 @@ def _dequantize(node: Node) -> Any:
         return node.stock()
     whole = op.astype(node[0], "int32")
     whole = whole - op.astype(_parameter(node, 2), "int32") if node.has(2) else whole
-    return op.astype(op.astype(whole, "float32") * op.astype(_parameter(node, 1), "float32"), dtype)
+    real = op.astype(whole, "float32") * op.astype(_parameter(node, 1), "float32")
+    result = node.builder.emit(op.astype(real, dtype))
+    if node.get("block_size") and len(node.shape()) == 2:
+        _note_grouped(node, result)
+    return result
+
+
+def _note_grouped(node: Node, result: Any) -> None:
+    """A product whose depth is the blocked axis can unpack these weights as it goes."""
+    codes, scales = constant(node[0]), constant(node[1])
+    zeros = constant(node[2]) if node.has(2) else np.zeros(node.shape(1), "uint8")
+    if codes is None or scales is None or zeros is None or codes.itemsize > 1 or not codes.size:
+        return
+    axis, values = node.axis(node.get("axis", 1)), [np.int16(codes), np.int16(zeros)]
+    low, high = (int(pick([pick(x) for x in values])) for pick in (np.min, np.max))
+    bits = 4 if (low >= 0 and high < 16) or (low >= -8 and high < 8) else 8
+    codes, zeros = (np.uint8(x + (2 ** (bits - 1) if low < 0 else 0)) for x in values)
+    parts = (np.moveaxis(x, axis, 0) for x in (codes, scales, zeros))
+    node.importer.grouped[result, axis] = GroupedWeights(*parts, bits, node.get("block_size"))
 
 
 def _centred(node: Node, position: int, zero: int, axis: int) -> Any:

@@ -6,6 +6,7 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from schedlib.base.errors import SchedlibError
+from schedlib.frontends.onnx.extents import product
 from schedlib.frontends.onnx.node import Node
 from schedlib.frontends.onnx.operators.arithmetic import in_float32
 from schedlib.frontends.onnx.operators.types import checked_type
@@ -19,6 +20,7 @@ _OF_ONE = {
     "ReduceLogSum": op.log,
     "ReduceSumSquare": op.square,
 }
+_SORTED = ("float16", "float32", "float64", "int32", "int64")
 _OF_NONE = {
     "ReduceL1": 0,
     "ReduceL2": 0,
@@ -55,6 +57,9 @@ def _reduce(node: Node) -> Any:
         return op.astype(node.stock(wide, *operands), dtype)
     if "float" in dtype and name in ("ReduceMax", "ReduceMin"):
         return _extreme(node, axes, keeps)
+    if "float16" in dtype:  # Its partial sums would be rounded, or overflow.
+        wide = node.builder.normalize(op.astype(node[0], "float32"))
+        return op.astype(node.stock(wide, *operands, axes=tuple(given) or None), dtype)
     return node.stock(node[0], *operands, axes=tuple(given) or None)
 
 
@@ -87,7 +92,16 @@ def _cumulative_sum(node: Node) -> Any:
 
 def _top_k(node: Node) -> Any:
     node.extents.assume_at_most(node.fixed("k", 1)[0], node.shape()[node.get("axis", -1)])
+    if node.dtype() not in _SORTED:
+        raise SchedlibError(f"it does not take the type {node.dtype()}")
     return node.stock(sorted=None if node.choice("sorted", 1, 0) == 0 else 1)
+
+
+def _unique(node: Node) -> Any:
+    """TVM's gives the inverse indices in the input's shape, and then expects a vector."""
+    if node.get("axis") is None and len(node.shape()) != 1:
+        return node.stock(node.reshape(node[0], [product(node.shape())]))
+    return node.stock()
 
 
 def _lp_normalization(node: Node) -> Any:
@@ -172,4 +186,5 @@ CONVERTERS = {
     "MeanVarianceNormalization": _mean_variance_norm,
     "RMSNormalization": _rms_norm,
     "TopK": _top_k,
+    "Unique": _unique,
 }

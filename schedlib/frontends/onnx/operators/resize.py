@@ -160,6 +160,9 @@ def _by_tvm(node: Node, method: Filter, stretches: list[Stretch]) -> Any:
         return None  # It would divide by zero.
     if method.transform not in _IN_TVM or "float" not in node.dtype():
         return None
+    rounds = method.mode == "nearest" and method.rounding.startswith("round")
+    if rounds and any(_may_miss_a_tie(node, method, old[s.axis], s.size) for s in stretches):
+        return None
     if len(old) == 4:
         return relax.op.image.resize2d(
             node[0],
@@ -173,6 +176,16 @@ def _by_tvm(node: Node, method: Filter, stretches: list[Stretch]) -> Any:
     if len(old) in (3, 5) and is_fixed(sizes) and node.opset >= 11:
         return node.stock(node[0], None, None, node.number(sizes, "int64"))
     return None
+
+
+def _may_miss_a_tie(node: Node, method: Filter, old: Extent, new: Extent) -> bool:
+    """TVM multiplies by a rounded ratio, which can move an output that lies between two inputs."""
+    if not is_fixed([old, new]):
+        return not any(node.extents.equal(old * 2**n, new) for n in range(1, 6))
+    ratio = Fraction(old - 1, new - 1) if method.transform == "align_corners" else Fraction(old, new)
+    half = Fraction(1, 2) if "half_pixel" in method.transform else 0
+    has_tie = any(((place + half) * ratio - half).denominator == 2 for place in range(new))
+    return has_tie and ratio.denominator.bit_count() > 1
 
 
 def _along(node: Node, stretch: Stretch, data: Any, element: Any, *operands: Any) -> Any:

@@ -159,8 +159,6 @@ def _concat(node: Node) -> Any:
 
 
 def _slice(node: Node) -> Any:
-    if node.is_from_data(3, 4):
-        return node.stock()
     shape = node.shape()
     starts, ends = node.sizes("starts", 1), node.sizes("ends", 2)
     axes = [node.axis(axis) for axis in node.fixed("axes", 3, range(len(starts)))]

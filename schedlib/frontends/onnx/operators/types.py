@@ -14,6 +14,7 @@ _TAKEN = frozenset(
     """BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64
     BFLOAT16 FLOAT16 FLOAT DOUBLE""".split()  # noqa: SIM905
 )
+NARROW_INTEGERS = {onnx.TensorProto.INT4: "int8", onnx.TensorProto.UINT4: "uint8"}
 
 
 def checked_type(code: int, subject: str = "it") -> str:

@@ -1,0 +1,75 @@
+"""Weights of 4 or 8 bits that share 32-bit words: how they are spelled, and recognizing that."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import ir, tirx
+
+from schedlib.analysis.edits import constant_like
+from schedlib.analysis.ir import dtype_of, find, same, variables
+from schedlib.analysis.stages import Stage
+
+BLOCK = 32  # inputs that share a scale when they are rounded, and that one step multiplies
+MIDDLE = 8  # the zero point of 4-bit weights that have none
+
+
+def shift_of(k: Any, bits: int) -> Any:
+    """Where weight `k` lies in its word. One mask then gives four neighbours as bytes."""
+    return k % 4 * 8 + (k % 8 // 4 * 4 if bits == 4 else 0)
+
+
+def field(word: ir.Expr, k: ir.Expr, bits: int) -> ir.Expr:
+    shifted = word >> shift_of(k, bits).astype("uint32")
+    return (shifted & tirx.const(2**bits - 1, "uint32")).astype("int32")
+
+
+def fields_in_a_word(stage: Stage) -> int:
+    """How many steps of the depth read the same word. It is 1 for ordinary operands."""
+    k = stage.reduced[-1].var
+    words = [read.indices for read in stage.reads if read.dtype == "uint32"]
+    divisors = [q.b for q in find(words, tirx.FloorDiv) if q.a.same_as(k)]
+    return max((int(n.value) for n in divisors if isinstance(n, tirx.IntImm)), default=1)
+
+
+@dataclass(frozen=True)
+class NibbleProduct:
+    """A block of int8 inputs against a block of 4-bit weights. Each part has a type of its own."""
+
+    inputs: ir.Expr
+    words: ir.Expr
+    total: ir.Expr  # of the block's inputs
+    scales: list[ir.Expr]
+    zero: ir.Expr | None
+
+    def term(self, k: ir.Expr) -> ir.Expr:
+        """The zero point's whole share is taken in the first step."""
+        zero = MIDDLE if self.zero is None else self.zero.astype("int32")
+        excess = tirx.Select(k == constant_like(k, 0), zero * self.total, 0)
+        whole = self.inputs.astype("int32") * field(self.words, k, 4) - excess
+        return whole.astype("float32") * (self.scales[0] * self.scales[1])
+
+    @classmethod
+    def among(cls, loads: list[ir.TensorLoad]) -> "NibbleProduct | None":
+        types = ("int8", "uint32", "int32", "float32", "uint8")
+        *singles, scales, zeros = ([x for x in loads if dtype_of(x) == dtype] for dtype in types)
+        if any(len(found) != 1 for found in singles) or len(scales) != 2 or len(zeros) > 1:
+            return None
+        (inputs,), (words,), (total,) = singles
+        return cls(inputs, words, total, scales, zeros[0] if zeros else None)
+
+    @classmethod
+    def is_summed_by(cls, stage: Stage) -> bool:
+        store = stage.block.body
+        if not isinstance(store, tirx.BufferStore) or not isinstance(store.value, tirx.Add):
+            return False
+        parts = cls.among(find(store.value.b, ir.TensorLoad))
+        if not parts or not stage.reduced or (k := stage.reduced[-1]).size != BLOCK:
+            return False
+        steady = [parts.total, parts.scales, parts.zero, parts.inputs.indices[:-1]]
+        *leading, word, column = parts.words.indices
+        is_laid_out = parts.inputs.indices[-1].same_as(k.var) and same(word, k.var // 8)
+        is_laid_out = is_laid_out and k.var not in variables([steady, leading, column])
+        adds_to_own = same(store.value.a, tirx.BufferLoad(store.buffer, store.indices))
+        return (
+            k.is_static and is_laid_out and adds_to_own and same(store.value.b, parts.term(k.var))
+        )

@@ -1,0 +1,70 @@
+"""Products of 16-bit floats, which are stored in 16 bits and summed in float32."""
+
+from typing import Any
+
+from tvm import ir, relax
+
+from schedlib.analysis.ir import op_name
+from schedlib.graph.folding import CONVOLUTIONS
+from schedlib.graph.rewriter import (
+    Graph,
+    GraphRewrite,
+    as_constant,
+    axes_of,
+    constant,
+    is_constant,
+    with_arguments,
+)
+
+_PRODUCTS = ("matmul", *CONVOLUTIONS, *(f"{name}_transpose" for name in CONVOLUTIONS))
+
+
+def sum_in_float32(graph: Graph, call: Any) -> ir.Expr | None:
+    """TVM would round each partial sum to 16 bits."""
+    if op_name(call) not in _PRODUCTS or str(call.ty.dtype) not in ("float16", "bfloat16"):
+        return None
+    return relax.op.astype(graph.emit(_in_float32(call, call.args)), call.ty.dtype)
+
+
+def in_bfloat16(has_instruction: bool) -> GraphRewrite:
+    """Without an instruction for them, only weights gain, by being half the size."""
+
+    def rewrite(graph: Graph, call: Any) -> ir.Expr | None:
+        name = op_name(call)
+        if name not in ("matmul", *CONVOLUTIONS):
+            return None
+        if {str(value.ty.dtype) for value in (call, *call.args)} != {"float32"}:
+            return None
+        if name != "matmul" and not _convolution_gains(call, has_instruction):
+            return None
+        rounded = [
+            _rounded(graph, x) if has_instruction or is_constant(x) else x for x in call.args
+        ]
+        return _in_float32(call, rounded)
+
+    return rewrite
+
+
+def _convolution_gains(call: ir.Call, has_instruction: bool) -> bool:
+    """A depthwise one has no depth to pair up, and Winograd's form needs float32."""
+    attrs = call.attrs
+    sizes = dict(zip(attrs.kernel_layout, call.args[1].ty.shape.values, strict=False))
+    window = [size for axis, size in sizes.items() if axis not in "OI"]
+    steps = {int(n) for n in (*attrs.strides, *attrs.dilation)}
+    suits_winograd = [getattr(size, "value", None) for size in window] == [3, 3] and steps == {1}
+    return attrs.groups == 1 and (has_instruction or not suits_winograd)
+
+
+def _rounded(graph: Graph, value: ir.Expr) -> ir.Expr:
+    """Ahead of any transpose or reshape, so that the product can still fold it in."""
+    if (array := constant(value)) is not None:
+        return as_constant(array.astype("bfloat16"))
+    if permute := graph.producer(value, "permute_dims"):
+        return graph.emit(graph.permute(_rounded(graph, permute.args[0]), axes_of(permute)))
+    if reshape := graph.producer(value, "reshape"):
+        return graph.emit(relax.op.reshape(_rounded(graph, reshape.args[0]), reshape.args[1]))
+    return graph.emit(relax.op.astype(value, "bfloat16"))
+
+
+def _in_float32(call: ir.Call, operands: Any) -> ir.Expr:
+    return with_arguments(call, operands, out_dtype="float32")
