@@ -74,7 +74,9 @@ def one_node(operator, x, *constants, domain="", opset=21, **attributes):
     weights = [numpy_helper.from_array(np.asarray(c), n) for n, c in zip(names, constants) if n]
     node = helper.make_node(operator, ["x", *names], ["y"], domain=domain, **attributes)
     given = helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-    graph = helper.make_graph([node], "g", [given], [helper.make_empty_tensor_value_info("y")], weights)
+    graph = helper.make_graph(
+        [node], "g", [given], [helper.make_empty_tensor_value_info("y")], weights
+    )
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 

@@ -4,3 +4,5 @@ INPUT_NAMES, OUTPUT_NAMES = "schedlib.input_names", "schedlib.output_names"
 # For an open dimension's name: [least] or [least, most]. TVM's own attribute for the most would
 # also have it allocate every tensor at that size.
 LIMITS = "schedlib.limits"
+# Each layer that has weights, in order: [its name, the count of those weights].
+LAYERS = "schedlib.layers"

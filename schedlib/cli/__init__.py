@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import schedlib
 from schedlib.base.errors import SchedlibError, SchedlibWarning
+from schedlib.base.options import PRECISIONS
 from schedlib.base.text import printable
 from schedlib.cli import models, work_dirs
 from schedlib.cli.demo import demo
@@ -107,12 +108,25 @@ def _model_options(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     for name, purpose in _SWITCHES.items():
         flag = f"--no-{name.replace('_', '-')}"
         parser.add_argument(flag, dest=name, action="store_false", help=purpose)
-    parser.add_argument("--int8", action="store_true", help="quantize the model first")
-    parser.add_argument("--calibration", metavar="DATA.npz", help="samples of each input, by name")
+    parser.add_argument("--precision", choices=PRECISIONS, default="float32", help="of products")
     parser.add_argument(
         "--verify", action="store_true", help="run each function against its original"
     )
     parser.add_argument(
         "--threads", type=int, metavar="N", help="build, tune and run for this many"
     )
+    _quantizer_options(parser)
     return parser
+
+
+def _quantizer_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("quantizing the model first")
+    modes, add = group.add_mutually_exclusive_group(), group.add_argument
+    modes.add_argument("--quantize", choices=("static", "dynamic", "weights"))
+    modes.add_argument("--int8", action="store_true", help="the same as --quantize static")
+    add("--calibration", metavar="DATA.npz", help="samples of each input, by name")
+    add("--skip", action="append", metavar="LAYER", help="a name or glob to leave in float")
+    add("--nbit-weight", type=int, metavar="BITS", help="(default: 8)")
+    add("--smoothing", type=float, metavar="ALPHA", help="static: against outliers, such as 0.5")
+    add("--group-size", type=int, metavar="N", help="weights: that share a scale (default: 32)")
+    add("--round-inputs", action="store_true", default=None, help="weights: allow int8 inputs")

@@ -14,7 +14,7 @@ from tvm import ir, relax
 from tvm.support import cc
 
 import schedlib
-from schedlib.analysis.ir import static
+from schedlib.analysis.ir import dtype_of, prim_funcs, static
 from schedlib.api import planned
 from schedlib.base import signature
 from schedlib.base.environment import thread_count
@@ -25,11 +25,13 @@ from schedlib.cli.timing import speed_ratio, time_by_function, time_in_turns
 from schedlib.frontends.onnx import OnnxModel, load_onnx
 from schedlib.frontends.onnx.commands import parse_shape
 from schedlib.pipeline import Pipeline
+from schedlib.quantization import QConfig
 from schedlib.runtime.threads import checked_count, run_on
 from schedlib.target.resolve import is_cpu, missing_here, target_config
 
 DEFAULT_WORK_DIR = "work_dirs/default"
 _AGREEMENT = 1e-3
+_BATCHES_COMPARED = 8
 _TORCH = ".pt2"
 
 
@@ -115,10 +117,17 @@ def bench_model(options: argparse.Namespace) -> None:
         error = max(map(relative_error, (tensor.numpy() for tensor in ours()), peer()))
         print(f"Speed: {speed_ratio(times, 'schedlib', 'ONNX Runtime'):.2f}× ONNX Runtime's")
         print(f"Agreement: relative error {error:.1e}")
-        if not error <= _AGREEMENT and not options.int8:
+        is_rounded = options.int8 or options.quantize or options.precision != "float32"
+        if not error <= _AGREEMENT and not is_rounded and not _has_few_bits(mod):
             raise SchedlibError(
                 f"The outputs differ from ONNX Runtime's by more than {_AGREEMENT}."
             )
+
+
+def _has_few_bits(mod: ir.IRModule) -> bool:
+    """In such a model, one value that is rounded the other way shows in the outputs."""
+    params = [param for func in prim_funcs(mod).values() for param in func.params]
+    return any(dtype_of(param).endswith(("int8", "float16")) for param in params)
 
 
 def relative_error(got: np.ndarray, wanted: np.ndarray) -> float:
@@ -130,16 +139,27 @@ def relative_error(got: np.ndarray, wanted: np.ndarray) -> float:
 
 
 def _load(options: argparse.Namespace) -> tuple[OnnxModel, ir.IRModule]:
-    if options.int8 != bool(options.calibration):
-        raise SchedlibError("--int8 and --calibration DATA.npz go together.")
-    path = Path(options.model)
+    config, path = _quantizer_settings(options), Path(options.model)
     with step("importing"):
         model = (_load_torch if path.suffix == _TORCH else load_onnx)(path, options.shape)
-    if not options.int8:
+    if config is None:
         return model, model.mod
-    mod = schedlib.quantize(model.mod, model.batches(Path(options.calibration)))
-    print(schedlib.quantization.report(mod), end="\n\n")
+    batches = model.batches(Path(options.calibration)) if options.calibration else None
+    mod = schedlib.quantize(model.mod, batches, config)
+    compared = (model.mod, batches[:_BATCHES_COMPARED]) if batches else ()
+    print(schedlib.quantization.report(mod, *compared), end="\n\n")
     return model, mod
+
+
+def _quantizer_settings(options: argparse.Namespace) -> QConfig | None:
+    mode = options.quantize or ("static" if options.int8 else None)
+    if (mode == "static" and not options.calibration) or (options.calibration and not mode):
+        raise SchedlibError("--int8 and --calibration DATA.npz go together.")
+    names = ("nbit_weight", "group_size", "round_inputs", "smoothing", "skip")
+    given = {name: value for name in names if (value := getattr(options, name)) is not None}
+    if given and not mode:
+        raise SchedlibError(f"--{min(given).replace('_', '-')} needs --quantize.")
+    return QConfig(mode=mode, **given) if mode else None
 
 
 def _load_torch(path: Path, shape_options: list[str]) -> OnnxModel:
@@ -164,13 +184,14 @@ def _tune(mod: ir.IRModule, options: argparse.Namespace) -> ir.IRModule:
         rpc_tracker=options.rpc_tracker,
         cross_compiler=options.cross_compiler,
         vector_math=options.vector_math,
+        precision=options.precision,
     )
 
 
 def _verify(mod: ir.IRModule, work_dir: str | None, options: argparse.Namespace) -> None:
     if not options.verify:
         return
-    names = ("vector_math", "winograd", "rpc_key", "rpc_tracker", "cross_compiler")
+    names = ("vector_math", "winograd", "precision", "rpc_key", "rpc_tracker", "cross_compiler")
     settings = {name: getattr(options, name) for name in names}
     report = schedlib.verify(mod, options.target, work_dir=work_dir, **settings)
     count = sum(row.reason.endswith("verified") for row in report)
@@ -184,7 +205,7 @@ def _planned(mod: ir.IRModule, options: argparse.Namespace) -> Pipeline:
         _tune(mod, options)
         work_dir = work_dir or DEFAULT_WORK_DIR
     _verify(mod, work_dir, options)
-    switches = {"vector_math": options.vector_math, "winograd": options.winograd}
+    switches = {name: getattr(options, name) for name in ("vector_math", "winograd", "precision")}
     with step("scheduling"), without_idle_warnings():
         return planned(mod, options.target, work_dir, builds=True, **switches)
 

@@ -10,7 +10,7 @@ from schedlib.analysis.packed_words import BLOCK, NibbleProduct, field, shift_of
 from schedlib.graph.integers.values import nearest_byte
 from schedlib.graph.rewriter import as_constant
 
-_TINY = 1e-30  # divides in place of the scale of zeros
+TINY = 1e-30  # divides in place of the scale of zeros
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def grouped_matmul(
         x = relax.op.nn.pad(x, [0] * (2 * len(shape) - 1) + [-depth % block])
     inputs = [builder.emit(relax.op.reshape(x, [*shape[:-1], blocks, block]))]
     if rounds_inputs and bits == 4 and block == BLOCK:
-        rounded = builder.emit_te(round_rows, inputs[0], primfunc_name_hint="round_blocks")
+        rounded = builder.emit_te(_round_blocks, inputs[0], primfunc_name_hint="round_blocks")
         inputs = [builder.emit(rounded[i]) for i in range(3)]
 
     def product(inputs: list[te.Tensor], words: te.Tensor, *affine: te.Tensor) -> te.Tensor:
@@ -95,14 +95,14 @@ def grouped_matmul(
     return result if dtype == "float32" else relax.op.astype(result, dtype)
 
 
-def round_rows(x: te.Tensor) -> list[te.Tensor]:
+def _round_blocks(x: te.Tensor) -> list[te.Tensor]:
     """The last axis as int8, its scale, and the sum of those integers. NaN stays in the scale."""
     rows, k, again = x.shape[:-1], *(te.reduce_axis((0, x.shape[-1]), "k") for _ in range(2))
     largest = te.compute(rows, lambda *i: te.max(te.abs(x(*i, k)), k), "largest")
     scale = te.compute(rows, lambda *i: largest(*i) / 127, "scale")
 
     def rounded(*i: ir.Var) -> ir.Expr:
-        return nearest_byte(x(*i) * (127 / (largest(*i[:-1]) + _TINY)), 0, "int8")
+        return nearest_byte(x(*i) * (127 / (largest(*i[:-1]) + TINY)), 0, "int8")
 
     whole = te.compute(x.shape, rounded, "rounded")
     total = te.compute(rows, lambda *i: te.sum(whole(*i, again).astype("int32"), again), "total")

@@ -1,6 +1,6 @@
-"""int8 quantization of a Relax module, as three passes that can each be used alone."""
+"""Quantizing a Relax module. Static mode is three passes, which can each be used alone."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tvm import ir, relax
@@ -10,6 +10,8 @@ from schedlib.pipeline.modules import as_module
 from schedlib.quantization import annotate, calibrate, realize
 from schedlib.quantization.config import QConfig, given_or_current
 from schedlib.quantization.layers import report
+from schedlib.quantization.smoothing import smooth
+from schedlib.quantization.uncalibrated import quantize_without_data
 
 __all__ = ["Annotate", "Calibrate", "QConfig", "Realize", "quantize", "report"]
 
@@ -19,10 +21,18 @@ def quantize(
 ) -> ir.IRModule:
     """A module whose `main` takes and returns the same floats, and computes in integers.
 
-    `calibration` is an iterable of batches: an array, or a tuple or dict of them.
+    `calibration` is an iterable of batches: an array, or a tuple or dict of them. Only static
+    mode uses it.
     """
-    config = given_or_current(config)
-    mod = calibrate.calibrate(annotate.annotate(_checked(mod), config), calibration, config)
+    config, mod = given_or_current(config), _checked(mod)
+    if config.mode != "static":
+        return quantize_without_data(mod, config)
+    if config.smoothing is not None:
+        if calibration is None:
+            raise SchedlibError("smoothing needs calibration data.")
+        calibration = list(calibration) if isinstance(calibration, Iterator) else calibration
+        mod = smooth(mod, calibration, config.smoothing)
+    mod = calibrate.calibrate(annotate.annotate(mod, config), calibration, config)
     return mod if config.do_simulation else realize.realize(mod, config)
 
 
@@ -47,7 +57,10 @@ def _as_pass(
     name: str, step: Callable[[ir.IRModule, QConfig], ir.IRModule], config: QConfig | None
 ) -> ir.transform.Pass:
     def run(mod: ir.IRModule, _: ir.transform.PassContext) -> ir.IRModule:
-        return step(_checked(mod), given_or_current(config))
+        settings = given_or_current(config)
+        if settings.mode != "static" or settings.smoothing is not None:
+            raise SchedlibError(f"{name} is for static mode without smoothing. Call quantize.")
+        return step(_checked(mod), settings)
 
     return ir.transform.module_pass(run, opt_level=0, name=f"schedlib.{name}")
 

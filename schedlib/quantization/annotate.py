@@ -13,6 +13,7 @@ from schedlib.graph import rewriter, simplify
 from schedlib.graph.folding import CONVOLUTIONS
 from schedlib.graph.lifting import raise_bounds
 from schedlib.quantization.config import QConfig
+from schedlib.quantization.naming import Names
 from schedlib.quantization.simulated import (
     AVERAGES,
     BOUNDS,
@@ -23,12 +24,15 @@ from schedlib.quantization.simulated import (
     site_of,
 )
 
+_MASK_RANGE = 1e4  # The mildest mask in use adds 0 or −10,000.
+
 
 def annotate(mod: ir.IRModule, config: QConfig) -> ir.IRModule:
     mod = rewriter.rewrite_graph(simplify(mod), raise_bounds)
     mod = relax.transform.CanonicalizeBindings()(mod)
     annotator = _Annotator(config, mod["main"])
     mod = rewriter.rewrite_graph(mod, annotator.visit, only="main")
+    annotator.names.check_all_matched()
     if not annotator.wide:
         warn(
             "Nothing was quantized: the module has no convolution or matmul that the config allows."
@@ -39,9 +43,7 @@ def annotate(mod: ir.IRModule, config: QConfig) -> ir.IRModule:
 class _Annotator:
     def __init__(self, config: QConfig, main: relax.Function):
         self._config, self._sites = config, count()
-        self._layers = {"conv": count(), "dense": count()}
-        self._declared_inputs = set(main.params[: int(main.attrs.get("num_input", 0))])
-        self._parameters = set(main.params)
+        self._main, self.names = main, Names(main, config)
         self.wide: set[ir.Var] = set()  # integers of the accumulator's type
         self._narrow: set[ir.Var] = set()  # integers of the input's type
         self._never_negative: set[ir.Var] = set()
@@ -56,7 +58,7 @@ class _Annotator:
             return self._layer(graph, call, name)
         values = [x for x in operands_of(call) if not rewriter.is_constant(x)]
         are_integers = bool(values) and all(map(self._is_integer, values))
-        follows_integers = are_integers and self._config.enables(name)
+        follows_integers = are_integers and self._config.enables(name) and not _adds_a_mask(call)
         if name not in {*MOVES, *AVERAGES, *BOUNDS, "add", "multiply", "concat"}:
             return None
         if not follows_integers or (name in BOUNDS and len(values) > 1):
@@ -79,13 +81,16 @@ class _Annotator:
         config, (data, weights) = self._config, call.args
         kind = "dense" if name == "matmul" else "conv"
         if not rewriter.is_constant(weights):
-            self._check_bound(graph, weights, kind)
+            check_bound(graph, self._main, weights, kind)
             return None
-        number = next(self._layers[kind])
-        is_listed = number in (config.skip_conv_layers or ())
-        skipped = config.skip_dense_layer if kind == "dense" else is_listed
-        is_float = str(data.ty.dtype).startswith("float") and rewriter.shape_of(data) is not None
-        if skipped or not is_float or not self._config.enables(name) or weights.ty.ndim < 2:
+        layer, dtype = self.names.next(kind, weights), str(call.ty.dtype)
+        is_float = "float" in str(data.ty.dtype) and rewriter.shape_of(data) is not None
+        if (
+            layer.is_skipped
+            or not is_float
+            or not self._config.enables(name)
+            or weights.ty.ndim < 2
+        ):
             return None
         shape = [int(extent) for extent in rewriter.shape_of(weights) or []]
         axis = len(shape) - 1 if kind == "dense" else call.attrs.kernel_layout.index("O")
@@ -94,10 +99,13 @@ class _Annotator:
         largest_sum = depth * (2**input_bits - 1) * (2 ** (config.nbit_weight - 1) - 1)
         if largest_sum >= 2 ** (config.nbit_activation - 1):
             warn(
-                f"{kind} {number} sums {depth} products, which could overflow its "
+                f"{layer.name} sums {depth} products, which could overflow its "
                 f"{config.nbit_activation}-bit accumulator. It stays in float."
             )
             return None
+        if is_half := "float16" in str(data.ty.dtype):  # Neither its sums nor its scales fit that.
+            data, weights = self._in_float32(graph, data), self._in_float32(graph, weights)
+            call = rewriter.with_arguments(call, [data, weights], out_dtype="float32")
         data = self._narrowed_version(graph, data)
         site = Site(
             next(self._sites),
@@ -106,14 +114,22 @@ class _Annotator:
             config.dtype_weight,
             config.rounding,
             axis if config.per_channel else None,
-            f"{kind} {number}",
+            layer.name,
             self._site_of[data],
         )
         scale = np.full([shape[axis]] if config.per_channel else [], self._first_scale(site))
         weights = graph.emit(simulate(graph, weights, site, scale))
         result = graph.emit(rewriter.with_arguments(call, [data, weights]))
         self.wide.add(result)
-        return self._shared(graph, result)
+        return relax.op.astype(result, dtype) if is_half else self._shared(graph, result)
+
+    def _in_float32(self, graph: rewriter.Graph, value: ir.Expr) -> ir.Expr:
+        if (array := rewriter.constant(value)) is not None:
+            return rewriter.as_constant(np.float32(array))
+        result = graph.emit(relax.op.astype(value, "float32"))
+        if value in self._never_negative:
+            self._never_negative.add(result)
+        return result
 
     def _shared(self, graph: rewriter.Graph, value: ir.Var) -> ir.Expr:
         """A tensor with several readers is stored, so it is narrowed once, for them all."""
@@ -144,15 +160,26 @@ class _Annotator:
     def _is_integer(self, value: ir.Expr) -> bool:
         return value in self.wide or value in self._narrow
 
-    def _check_bound(self, graph: rewriter.Graph, weights: ir.Expr, kind: str) -> None:
-        while moved := graph.producer(weights, "permute_dims", "reshape"):
-            weights = moved.args[0]
-        is_data = kind == "dense" and (weights in self._declared_inputs or weights.ty.ndim > 2)
-        if weights in self._parameters and not is_data:
-            raise SchedlibError(
-                f"The weights {weights.name!r} are an input of the model. "
-                "Bind them first, with relax.transform.BindParams."
-            )
+
+def check_bound(graph: rewriter.Graph, main: relax.Function, weights: ir.Expr, kind: str) -> None:
+    while moved := graph.producer(weights, "permute_dims", "reshape"):
+        weights = moved.args[0]
+    declared_inputs = set(main.params[: int(main.attrs.get("num_input", 0))])
+    is_data = kind == "dense" and (weights in declared_inputs or weights.ty.ndim > 2)
+    if weights in set(main.params) and not is_data:
+        raise SchedlibError(
+            f"The weights {weights.name!r} are an input of the model. "
+            "Bind them first, with relax.transform.BindParams."
+        )
+
+
+def _adds_a_mask(call: ir.Call) -> bool:
+    """No scale for a few bits serves both its huge values and the data beside them."""
+    sizes = [
+        np.abs(np.float64(x)) for x in map(rewriter.constant, operands_of(call)) if x is not None
+    ]
+    is_joined = op_name(call) in ("add", "concat")
+    return is_joined and any(x.size and x.max() >= _MASK_RANGE * max(x.min(), 1) for x in sizes)
 
 
 def _with_operands(call: ir.Call, changed: dict[ir.Var, ir.Var]) -> ir.Call:

@@ -1,21 +1,18 @@
 """Setting the scale of every simulated quantize."""
 
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
-import tvm
-from tvm import ir, relax
+from tvm import ir
 
 from schedlib.base.errors import SchedlibError
-from schedlib.base.options import Options
 from schedlib.graph.rewriter import Graph, as_constant, constant, rewrite_graph, with_arguments
-from schedlib.pipeline import Pipeline
-from schedlib.quantization.batches import checked_batches
 from schedlib.quantization.config import QConfig
 from schedlib.quantization.histogram import Histogram, decibels
 from schedlib.quantization.layers import Layer, with_layers
+from schedlib.quantization.probe import Watch, watched
 from schedlib.quantization.simulated import Site, along, site_of
-from schedlib.target.resolve import resolve_target
 
 # A channel of near-zero weights gets no finer a scale than this share of the coarsest.
 _FINEST_CHANNEL = 2.0**-10
@@ -70,35 +67,18 @@ def _input_scale(seen: Histogram | None, site: Site, mode: str, config: QConfig)
 
 
 def _observe(mod: ir.IRModule, calibration: Any) -> dict[int, Histogram]:
-    """Run the float model, and record what reaches each site."""
-    batches = checked_batches(calibration, mod["main"])
-    batch = next(batches, None)  # Bad data should be reported before the wait for a build.
-    probe, sites = _exposed(mod)
-    if not sites:
-        return {}
-    executable, _ = Pipeline(probe, Options(resolve_target("llvm"), builds=True)).decide().build()
-    vm = relax.VirtualMachine(executable, tvm.cpu())
-    histograms = {index: Histogram() for index in sites}
-    while batch is not None:
-        for index, tensor in zip(sites, vm["main"](*map(tvm.runtime.tensor, batch)), strict=True):
-            if not np.isfinite(values := np.from_dlpack(tensor)).all():
-                raise SchedlibError("The model computes NaN or infinity on the calibration data.")
-            histograms[index].add(values)
-        batch = next(batches, None)
-    return histograms
+    """Run the model without its simulated quantizes, and record what reaches each."""
 
-
-def _exposed(mod: ir.IRModule) -> tuple[ir.IRModule, list[int]]:
-    """The model without its simulated quantizes, returning the input of each."""
-    watched: dict[int, ir.Expr] = {}
-
-    def bypass(graph: Graph, call: Any) -> ir.Expr | None:
+    def bypass(graph: Graph, call: Any, watch: Watch) -> ir.Expr | None:
         if (site := site_of(graph, call)) is None:
             return None
         value = call.args[1].fields[0]
         if site.kind != "weight":
-            watched[site.index] = graph.keep(value)
+            watch(site.index, value)
         return value
 
-    probe = rewrite_graph(mod, bypass, only="main", result=lambda: ir.Tuple(list(watched.values())))
-    return relax.transform.DeadCodeElimination()(probe), list(watched)
+    histograms: dict[int, Histogram] = defaultdict(Histogram)
+    for tensors in watched(mod, bypass, calibration):
+        for index, values in tensors.items():
+            histograms[index].add(values)
+    return histograms

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Integral, Real
 
 import numpy as np
@@ -10,12 +10,21 @@ import numpy as np
 from schedlib.base.errors import SchedlibError
 
 _CHOICES = {
+    "mode": ("static", "dynamic", "weights"),
     "calibrate_mode": ("auto", "global_scale", "max", "percentile", "kl_divergence"),
     "weight_scale": ("max", "power2"),
     "rounding": ("round", "floor", "ceil"),
     "dtype_input": ("int8", "int16", "int32"),
     "dtype_weight": ("int8", "int16", "int32"),
     "dtype_activation": ("int16", "int32"),
+}
+# The modes that heed each field, where that is not static mode alone.
+_MODES = {
+    **dict.fromkeys(
+        ("mode", "skip", "nbit_weight", "skip_dense_layer", "debug_enabled_ops"), _CHOICES["mode"]
+    ),
+    **dict.fromkeys(("group_size", "round_inputs"), ("weights",)),
+    **dict.fromkeys(("per_channel", "use_unsigned"), ("static", "dynamic")),
 }
 
 
@@ -29,8 +38,13 @@ _scopes = _Scopes()
 
 @dataclass(frozen=True, kw_only=True)
 class QConfig:
-    """Pass one to `quantize`, or use it as a `with` scope. docs/int8.md explains each field."""
+    """Pass one to `quantize`, or use it as a `with` scope. docs/quantizing.md explains each field."""
 
+    mode: str = "static"
+    skip: Iterable[str] = ()
+    group_size: int = 32
+    round_inputs: bool = False
+    smoothing: float | None = None
     nbit_input: int = 8
     nbit_weight: int = 8
     nbit_activation: int = 32
@@ -63,12 +77,35 @@ class QConfig:
             self._reject("global_scale", "a positive number")
         if not isinstance(self.percentile, Real) or not 0 < self.percentile <= 100:
             self._reject("percentile", "above 0 and at most 100")
-        for name, item_type in (("skip_conv_layers", Integral), ("debug_enabled_ops", str)):
+        self._check_mode()
+        object.__setattr__(
+            self, "skip", [self.skip] if isinstance(self.skip, str) else self.skip or ()
+        )
+        for name, item_type in (
+            ("skip_conv_layers", Integral),
+            ("debug_enabled_ops", str),
+            ("skip", str),
+        ):
             if (items := getattr(self, name)) is not None:
                 frozen = tuple(items) if isinstance(items, Iterable) else (None,)
                 if isinstance(items, str) or not all(isinstance(x, item_type) for x in frozen):
                     self._reject(name, f"a list of {'names' if item_type is str else 'integers'}")
                 object.__setattr__(self, name, frozen)
+
+    def _check_mode(self) -> None:
+        """A setting that its mode would ignore is an error."""
+        if not isinstance(self.group_size, Integral) or self.group_size < 8 or self.group_size % 8:
+            self._reject("group_size", "a positive multiple of 8")
+        if self.smoothing is not None and not (
+            isinstance(self.smoothing, Real) and 0 <= self.smoothing <= 1
+        ):
+            self._reject("smoothing", "None, or from 0 to 1")
+        if self.mode != "static" and self.nbit_weight > 8:
+            self._reject("nbit_weight", f"at most 8 in {self.mode} mode")
+        for field in fields(self):
+            modes = _MODES.get(field.name, ("static",))
+            if self.mode not in modes and getattr(self, field.name) != field.default:
+                self._reject(field.name, f"left out in {self.mode} mode")
 
     def enables(self, operator: str) -> bool:
         """Whether `debug_enabled_ops` lets an operator be quantized, as "nn.relu" or "relu"."""

@@ -6,6 +6,7 @@ import numpy as np
 from tvm import ir, relax
 
 from schedlib.graph.rewriter import Graph, as_constant
+from schedlib.quantization.simulated import MOVES
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,15 @@ def integers(values: np.ndarray | float, dtype: str) -> ir.Expr:
 
 
 def cast(graph: Graph, value: ir.Expr, dtype: str) -> ir.Expr:
-    return value if str(value.ty.dtype) == dtype else graph.emit(relax.op.astype(value, dtype))
+    is_right = str(value.ty.dtype) == dtype and not _follows_a_mean(graph, value)
+    return value if is_right else graph.emit(relax.op.astype(value, dtype))
+
+
+def _follows_a_mean(graph: Graph, value: ir.Expr) -> bool:
+    """TVM lowers a mean of int32 to an int64, whatever its type says."""
+    while moved := graph.producer(value, *MOVES):
+        value = moved.args[0]
+    return bool(graph.producer(value, "mean"))
 
 
 def rescale(
@@ -78,7 +87,7 @@ def clamp(
     graph: Graph, data: ir.Expr, low: np.ndarray | float | None, high: np.ndarray | float | None
 ) -> ir.Expr:
     dtype = str(data.ty.dtype)
-    limits = np.iinfo(dtype)
+    data, limits = cast(graph, data, dtype), np.iinfo(dtype)
     for operator, bound in ((relax.op.maximum, low), (relax.op.minimum, high)):
         if bound is not None:
             within = np.clip(np.round(bound), max(limits.min, -(2**62)), min(limits.max, 2**62))

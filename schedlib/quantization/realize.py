@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from tvm import ir, relax, te
 
-from schedlib.analysis.ir import op_name
+from schedlib.analysis.ir import op_name, same, static
 from schedlib.analysis.stages import nominal
 from schedlib.graph.folding import CONVOLUTIONS
 from schedlib.graph.rewriter import (
@@ -34,6 +34,8 @@ from schedlib.quantization.simulated import (
     operands_of,
     site_of,
 )
+
+_STEPS = 2**20  # that the data's range must keep, where a constant makes its scale coarser
 
 
 def realize(mod: ir.IRModule, config: QConfig) -> ir.IRModule:
@@ -134,6 +136,15 @@ class _Realizer:
             finest, reach = min(map(np.min, scales)), max(map(np.max, reaches))
         doublings = np.ceil(np.log2(np.maximum(reach / finest / self._room, 1)))
         scale = np.asarray(finest * 2**doublings)
+        own_reach = max(map(np.max, reaches[: len(known)]))
+        if any(
+            ((scale > finest) & (scale * _STEPS > own_reach + np.abs(c))).any()
+            for c in constants
+            if is_add
+        ):
+            return None  # A huge constant, such as a mask, would leave the data no digits.
+        if not is_add and scale > finest and scale * _STEPS > own_reach:
+            return None
         scale = np.asarray(finest) if (scale == finest).all() else scale
 
         def converted(operand: ir.Expr) -> ir.Expr:
@@ -185,6 +196,8 @@ class _Realizer:
         before, after = shape_of(call.args[0]), shape_of(call)
         if before is None or after is None or not all(hasattr(n, "value") for n in before[1:]):
             return None
+        if static(before[0]) is None and not (after and same(before[0], after[0])):
+            return None  # No scale is safe for a sum of unknown length.
         if hasattr(call.attrs, "pool_size"):
             window = math.prod(map(int, call.attrs.pool_size))
         else:  # An adaptive pool's windows are uneven, by up to 2 along each of 3 axes.

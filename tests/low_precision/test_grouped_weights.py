@@ -6,8 +6,8 @@ import onnx
 import pytest
 import tvm
 from onnx import helper
-from support import HOST, TARGETS, pick, random_dense_knobs, run_model, seeds
 from onnx_models import one_node, peer
+from support import HOST, TARGETS, pick, random_dense_knobs, run_model, seeds
 from tvm import relax, tirx
 
 import schedlib
@@ -36,14 +36,22 @@ def on_the_int8_grid(rng, rows, depth):
     """Each block of 32 reaches ±127 steps, so rounding it changes nothing."""
     x = rng.integers(-127, 128, (rows, depth))
     x[:, ::32] = 127 * rng.choice([-1, 1], x[:, ::32].shape)
-    return np.float32(x * np.repeat(2.0 ** rng.integers(-9, -5, x[:, ::32].shape), 32, 1)[:, :depth])
+    return np.float32(
+        x * np.repeat(2.0 ** rng.integers(-9, -5, x[:, ::32].shape), 32, 1)[:, :depth]
+    )
 
 
 @pytest.mark.parametrize("seed", seeds(12))
 def test_awkward_shapes_and_knobs(seed):
     rng, rounds_inputs = np.random.default_rng(seed), seed % 2
-    rows, depth, columns = pick(rng, [1, 3, 14]), pick(rng, [32, 70, 256]), pick(rng, [1, 9, 50, 64])
-    bits, group = (4, pick(rng, [32, 128])) if rounds_inputs else (pick(rng, [4, 8]), pick(rng, [16, 24, 64]))
+    rows, depth, columns = (
+        pick(rng, [1, 3, 14]),
+        pick(rng, [32, 70, 256]),
+        pick(rng, [1, 9, 50, 64]),
+    )
+    bits, group = (
+        (4, pick(rng, [32, 128])) if rounds_inputs else (pick(rng, [4, 8]), pick(rng, [16, 24, 64]))
+    )
     weights = random_weights(rng, depth, columns, bits, group, has_zeros=seed % 3)
     mod = model_of(weights, tirx.Var("n", "int64") if seed % 4 > 1 else rows, rounds_inputs)
     target, x = pick(rng, TARGETS), on_the_int8_grid(rng, rows, depth)
@@ -51,7 +59,9 @@ def test_awkward_shapes_and_knobs(seed):
         built = schedlib.compile(mod, target)
     else:
         built = schedlib.apply_schedule(mod, target=target, **random_dense_knobs(rng))
-    steps = np.float64(weights.codes) - (np.repeat(weights.zeros, group, 0)[:depth] if seed % 3 else 2 ** (bits - 1))
+    steps = np.float64(weights.codes) - (
+        np.repeat(weights.zeros, group, 0)[:depth] if seed % 3 else 2 ** (bits - 1)
+    )
     wanted = x @ (steps * np.repeat(weights.scales, group, 0)[:depth])
     np.testing.assert_allclose(run_model(built, x, target=target), wanted, 1e-4, 1e-4)
 
@@ -96,18 +106,24 @@ def test_matmul_n_bits(bits, level, tolerance):
     np.testing.assert_allclose(got, peer(exact, x), atol=tolerance)
 
 
-@pytest.mark.parametrize(("dtype", "is_turned"), [(ml_dtypes.int4, 0), (ml_dtypes.uint4, 1), ("int8", 0)])
+@pytest.mark.parametrize(
+    ("dtype", "is_turned"), [(ml_dtypes.int4, 0), (ml_dtypes.uint4, 1), ("int8", 0)]
+)
 def test_blocked_dequantize_stays_packed(dtype, is_turned):
     rng = np.random.default_rng(0)
     x, scales = rng.standard_normal((3, 64), "float32"), rng.random((4, 24), "float32")
     codes, zeros = (rng.integers(0, 256, s).astype(dtype) for s in ((64, 24), (4, 24)))
-    wanted = x @ ((np.float64(codes) - np.repeat(np.float64(zeros), 16, 0)) * np.repeat(scales, 16, 0))
+    wanted = x @ (
+        (np.float64(codes) - np.repeat(np.float64(zeros), 16, 0)) * np.repeat(scales, 16, 0)
+    )
     parts = [part.T if is_turned else part for part in (codes, scales, zeros)]
     model = one_node("DequantizeLinear", x, *parts, axis=is_turned, block_size=16)
     model.graph.node[0].input.remove("x")
     model.graph.node[0].output[0] = "w"
     turn = {"transB": 1} if is_turned else {}
-    model.graph.node.append(helper.make_node("Gemm" if is_turned else "MatMul", ["x", "w"], ["y"], **turn))
+    model.graph.node.append(
+        helper.make_node("Gemm" if is_turned else "MatMul", ["x", "w"], ["y"], **turn)
+    )
     mod = schedlib.from_onnx(onnx.ModelProto.FromString(model.SerializeToString()))
     assert any("grouped_matmul" in name for name in prim_funcs(schedlib.prepare(mod, HOST)))
     np.testing.assert_allclose(run_model(schedlib.compile(mod), x), wanted, 1e-4, 1e-3)

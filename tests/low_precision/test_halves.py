@@ -20,7 +20,9 @@ def half_matmul(m, n, k, dtype, is_turned=False):
     r = te.reduce_axis((0, k))
 
     def element(i, j):
-        return te.sum(a[i, r].astype("float32") * (b[j, r] if is_turned else b[r, j]).astype("float32"), r)
+        return te.sum(
+            a[i, r].astype("float32") * (b[j, r] if is_turned else b[r, j]).astype("float32"), r
+        )
 
     func = te.create_prim_func([a, b, te.compute((m, n), element)])
     return func, lambda x, w: np.float64(x) @ np.float64(w.T if is_turned else w)
@@ -38,7 +40,9 @@ def test_sums_are_float32_whatever_the_knobs(seed):
     func, wanted = half_matmul(*sizes, dtype, is_turned=rng.integers(2))
     target, knobs = pick(rng, TARGETS[:2]), random_dense_knobs(rng) if seed > 3 else {}
     x, w = operands(rng, func)
-    check(schedlib.apply_schedule(func, target=target, **knobs), [x, w], wanted(x, w), target=target)
+    check(
+        schedlib.apply_schedule(func, target=target, **knobs), [x, w], wanted(x, w), target=target
+    )
 
 
 def test_vdpbf16ps_by_its_assembly_and_its_portable_spelling():
@@ -67,7 +71,9 @@ def test_a_relax_product_is_rounded_only_once(dtype):
     np.testing.assert_allclose(np.float64(got), np.float64(x) @ np.float64(w), step, 1e-3)
 
 
-@pytest.mark.parametrize(("make", "has_instruction"), [(cnn, True), (transformer, True), (transformer, False)])
+@pytest.mark.parametrize(
+    ("make", "has_instruction"), [(cnn, True), (transformer, True), (transformer, False)]
+)
 def test_precision_rounds_a_float32_models_operands(make, has_instruction, monkeypatch):
     monkeypatch.setattr("schedlib.graph.multiplies_bfloat16", lambda _: has_instruction)
     mod = schedlib.from_onnx(model := make())

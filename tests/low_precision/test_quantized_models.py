@@ -2,9 +2,7 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
-from onnx import helper, numpy_helper
 from onnx_models import Net, one_node, peer, transformer
 from onnxruntime import quantization
 from support import HOST, pick, run_model, seeds
@@ -49,7 +47,9 @@ def test_integer_convolutions_are_exact_at_their_borders(seed, input_type):
     windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 2), (2, 3))
     windows = windows[:, :, ::stride, ::stride]
     centred = (np.int64(w) - zw.reshape(-1, 1, 1, 1)).reshape(groups, outs, ins, 3, 2)
-    wanted = np.einsum("ngchwij,gocij->ngohw", windows.reshape(2, groups, ins, *windows.shape[2:]), centred)
+    wanted = np.einsum(
+        "ngchwij,gocij->ngohw", windows.reshape(2, groups, ins, *windows.shape[2:]), centred
+    )
     mod = schedlib.from_onnx(model)
     assert set(product_inputs(mod)) == {input_type or types[0]}
     got = run_model(schedlib.compile(mod), x)
@@ -117,7 +117,9 @@ def test_a_dynamically_quantized_encoder_of_any_length(tmp_path):
         np.testing.assert_allclose(run_model(built, x), peer(model, x), atol=0.05)
 
 
-@pytest.mark.parametrize("operator", ["DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QLinearMul"])
+@pytest.mark.parametrize(
+    "operator", ["DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QLinearMul"]
+)
 def test_operators_that_onnx_runtimes_optimizer_writes(operator):
     rng = np.random.default_rng(0)
     x, w = random_bytes(rng, "uint8", 5, 33), rng.integers(-60, 60, (33, 20)).astype("int8")

@@ -1,5 +1,6 @@
 """Queries on ONNX graphs: the order of their nodes, and the bodies of functions."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import onnx
@@ -9,6 +10,15 @@ from onnx import defs, helper
 from schedlib.base.errors import SchedlibError
 
 _INLINED = "schedlib.inlined"
+_WEIGHTS = {
+    "Conv": 1,
+    "Gemm": 1,
+    "MatMul": 1,
+    "Gather": 0,
+    "Transpose": 0,
+    "Identity": 0,
+    "Cast": 0,
+}
 
 
 def domain_of(item: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
@@ -53,6 +63,19 @@ def needed_nodes(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> lis
             else:
                 path.append(earlier)
     return [nodes[position] for position in order]
+
+
+def layers(graph: onnx.GraphProto) -> list[list[str | int]]:
+    """The name and the count of weights of each product and embedding."""
+    sizes = {tensor.name: math.prod(tensor.dims) for tensor in graph.initializer if tensor.dims[1:]}
+    found: list[list[str | int]] = []
+    for node in needed_nodes(graph.node, [output.name for output in graph.output]):
+        weights = node.input[_WEIGHTS[node.op_type]] if node.op_type in _WEIGHTS else None
+        if weights in sizes and node.op_type in ("Transpose", "Identity", "Cast"):
+            sizes[node.output[0]] = sizes[weights]
+        elif weights in sizes:
+            found.append([node.name or weights, sizes[weights]])
+    return found
 
 
 def schema_of(node: onnx.NodeProto, opsets: dict[str, int]) -> defs.OpSchema | None:

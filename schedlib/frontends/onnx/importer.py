@@ -39,6 +39,7 @@ def import_model(model: onnx.ModelProto, shapes: dict[str, Shape]) -> ir.IRModul
         signature.INPUT_NAMES: list(shapes),
         signature.OUTPUT_NAMES: [output.name for output in model.graph.output],
         signature.LIMITS: importer.limits(),
+        signature.LAYERS: graphs.layers(model.graph),
     }
     mod["main"] = mod["main"].with_attrs({key: value for key, value in names.items() if value})
     return mod

@@ -85,10 +85,17 @@ class _Importer(ExportedProgramImporter):
             )
         mod = builder.get()
         main = relax.analysis.remove_all_unused(mod["main"])
-        mod["main"] = main.with_attr(
-            {signature.OUTPUT_NAMES: names, signature.LIMITS: self._sizes.limits}
-        )
+        found = {signature.OUTPUT_NAMES: names, signature.LIMITS: self._sizes.limits}
+        mod["main"] = main.with_attr(found | {signature.LAYERS: list(self._layers())})
         return mod
+
+    def _layers(self) -> Iterator[list[Any]]:
+        """Each use of a matrix or a filter, under the name of the module that owns it."""
+        names = self._program.graph_signature.inputs_to_parameters
+        for node in self._program.graph.nodes:
+            for source in node.all_input_nodes:
+                if source.name in names and (weights := source.meta["val"]).ndim > 1:
+                    yield [names[source.name].removesuffix(".weight"), int(weights.numel())]
 
     def _declare_inputs(self) -> list[ir.Var]:
         program, params = self._program, []

@@ -182,7 +182,9 @@ def _may_miss_a_tie(node: Node, method: Filter, old: Extent, new: Extent) -> boo
     """TVM multiplies by a rounded ratio, which can move an output that lies between two inputs."""
     if not is_fixed([old, new]):
         return not any(node.extents.equal(old * 2**n, new) for n in range(1, 6))
-    ratio = Fraction(old - 1, new - 1) if method.transform == "align_corners" else Fraction(old, new)
+    ratio = (
+        Fraction(old - 1, new - 1) if method.transform == "align_corners" else Fraction(old, new)
+    )
     half = Fraction(1, 2) if "half_pixel" in method.transform else 0
     has_tie = any(((place + half) * ratio - half).denominator == 2 for place in range(new))
     return has_tie and ratio.denominator.bit_count() > 1
