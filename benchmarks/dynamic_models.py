@@ -43,6 +43,13 @@ MODELS = {
     "ViT": ("ViTForImageClassification", "google/vit-base-patch16-224", images),
     "Whisper's encoder": ("WhisperModel", "openai/whisper-tiny", sound),
 }
+BY_BOTH_ROUTES = list(MODELS)
+MODELS["BERT"] = ("BertModel", "google-bert/bert-base-uncased", text)
+MODELS["SST-2"] = (
+    "DistilBertForSequenceClassification",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    text,
+)
 
 
 def pretrained(name):
@@ -130,7 +137,9 @@ if __name__ == "__main__":
     torch.set_num_threads(thread_count())
     with tempfile.TemporaryDirectory() as scratch:
         if options.part == "routes":
-            rows = [routes(name, options.keep or scratch) for name in options.only or MODELS]
+            rows = [
+                routes(name, options.keep or scratch) for name in options.only or BY_BOTH_ROUTES
+            ]
         elif options.part == "inductor":
             names = options.only or ["DistilBERT", "T5's encoder", "ViT"]
             rows = [against_inductor(name, scratch) for name in names]

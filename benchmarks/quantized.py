@@ -91,12 +91,12 @@ def quantized_by_onnx_runtime(path, batches):
         def get_next(self):
             return next(self.feeds, None)
 
-    folded, result = path.with_name("folded.onnx"), path.with_name("quantized.onnx")
+    folded, result = path.with_name("folded.onnx"), path.with_stem(f"{path.stem} static")
     quantization.quant_pre_process(path, folded, skip_symbolic_shape=True)
     quantization.quantize_static(
         folded, result, Reader(), per_channel=True, activation_type=quantization.QuantType.QUInt8
     )
-    return common.onnx_session(result)
+    return result
 
 
 def resnet(folder):
@@ -128,7 +128,7 @@ def resnet(folder):
         n: np.array([vm["main"](tvm.runtime.tensor(x)).numpy().argmax() for x in unseen])
         for n, vm in vms.items()
     }
-    peer = quantized_by_onnx_runtime(path, calibration)
+    peer = common.onnx_session(quantized_by_onnx_runtime(path, calibration))
     top["peer"] = np.array([peer.run(None, {"image": x})[0].argmax() for x in unseen])
     times = time_in_turns(
         {name: runner(e, {"image": unseen[0]}) for name, e in built.items()}, 7, 0.1

@@ -180,3 +180,16 @@ def conv_3x3(ins, outs, dtype="int8"):
         return np.einsum("nhwcij,ijco->nhwo", windows, weights).astype(sum_type)
 
     return te.create_prim_func([x, w, y]), reference
+
+
+def half_matmul(m, n, k, dtype, is_turned=False):
+    a, b = te.placeholder((m, k), dtype), te.placeholder((n, k) if is_turned else (k, n), dtype)
+    r = te.reduce_axis((0, k))
+
+    def element(i, j):
+        return te.sum(
+            a[i, r].astype("float32") * (b[j, r] if is_turned else b[r, j]).astype("float32"), r
+        )
+
+    func = te.create_prim_func([a, b, te.compute((m, n), element)])
+    return func, lambda x, w: np.float64(x) @ np.float64(w.T if is_turned else w)

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _STDERR = 2
-# `compile` checks indices, and the pragma asks for nothing.
+# `compile` checks indices, the pragma asks for nothing, and our `pow` takes a negative base.
 _IDLE = re.compile(
-    rb"\[[\d:]+\] \S+ Warning: (Fast mode segfaults|Unknown pragma pragma_scope).*\n"
+    rb"\[[\d:]+\] \S+ Warning: (Fast mode segfaults|Unknown pragma pragma_scope|Detected pow).*\n"
 )
 _TERMINAL_SECONDS, _LOG_SECONDS = 3.0, 20.0  # of silence before progress is shown
 _filtering = threading.Lock()

@@ -8,11 +8,17 @@ from tvm import ir, s_tir, tirx
 
 from schedlib.analysis.edits import constant_like, rewrite, with_parts
 from schedlib.analysis.effects import Speculation, branches, has_hidden_accesses
-from schedlib.analysis.ir import analyzer_for, dtype_of, find, variables
+from schedlib.analysis.ir import analyzer_for, dtype_of, find, static, variables
 
 
 def settle_conditionals(body: tirx.Stmt) -> tirx.Stmt:
-    return rewrite(body, s_tir.SBlock, _settled)
+    return rewrite(rewrite(body, tirx.LT, _truth), s_tir.SBlock, _settled)
+
+
+def _truth(test: tirx.LT) -> ir.Expr:
+    """TOPI's `where` casts a condition to a number, and compares that with zero."""
+    is_cast = isinstance(test.b, tirx.Cast) and dtype_of(test.b.value) == "bool"
+    return test.b.value if is_cast and static(test.a) == 0 else test
 
 
 def _settled(block: s_tir.SBlock) -> s_tir.SBlock:

@@ -9,7 +9,7 @@ import math
 from tvm import ir, tirx
 
 from schedlib.analysis.edits import constant_like, sequence, substitute
-from schedlib.analysis.ir import bytes_of, dtype_of, find, static, variables
+from schedlib.analysis.ir import bytes_of, conjuncts, dtype_of, find, static, variables
 from schedlib.base import marks
 from schedlib.finishing.loops import map_children, with_body
 
@@ -50,7 +50,27 @@ def _hints(load: ir.TensorLoad, loops: list[tirx.For]) -> list[tirx.Stmt]:
     inner = [loop.loop_var for loop in loops + find(loops[-1].body, tirx.For)]
     first = substitute(panel, {var: constant_like(var, 0) for var in inner})
     start = tirx.address_of(tirx.BufferLoad(buffer, [first, *[0] * (len(load.indices) - 1)]))
-    # A prefetch never faults, so the last task may look past the end.
-    address = tirx.handle_add_byte_offset(start, step * share + block_bytes)
-    call = tirx.call_llvm_intrin("void", "llvm.prefetch", address, _READ, _INTO_L2, _DATA)
-    return [tirx.Evaluate(call)]
+
+    def fetch(offset: ir.Expr) -> tirx.Stmt:
+        # A prefetch never faults, so the last task may look past the end.
+        address = tirx.handle_add_byte_offset(start, offset + block_bytes)
+        call = tirx.call_llvm_intrin("void", "llvm.prefetch", address, _READ, _INTO_L2, _DATA)
+        return tirx.Evaluate(call)
+
+    if (exists := _strip_exists(loops)) is None:
+        return [fetch(step * share)]
+    # A short input has fewer strips, so each of its steps asks for more.
+    strips = tirx.max(tirx.min(exists.b, extents[0]), 1)
+    pace = tirx.min((share * extents[0] + strips - 1) // strips, _LINE_BYTES)
+    return [tirx.IfThenElse(exists, fetch(step * pace), None)]
+
+
+def _strip_exists(loops: list[tirx.For]) -> tirx.LT | None:
+    """The guard on a task's outermost loop, if its bound is known only at run time."""
+    inner = {loop.loop_var for loop in loops[1:] + find(loops[-1], tirx.For)}
+    for branch in find(loops[-1], tirx.IfThenElse):
+        for guard in conjuncts(branch.condition):
+            is_open = isinstance(guard, tirx.LT) and static(guard.b) is None
+            if is_open and loops[0].loop_var in variables(guard.a) and not inner & variables(guard):
+                return guard
+    return None

@@ -20,6 +20,8 @@ from schedlib.base import marks
 from schedlib.finishing.loops import map_children, with_body
 
 Extents = dict[ir.Var, int | None]
+Rooms = tuple[ir.Expr, ...]  # those that the code around has already branched on
+_FEW_ROWS = 6
 
 
 @dataclass(frozen=True)
@@ -92,48 +94,57 @@ def _is_inside(
     return all(analyzer.can_prove(tirx.all(i >= 0, i < n)) for i, n in pairs)
 
 
-def _peel(stmt: tirx.Stmt, analyzer: sym.Analyzer) -> tirx.Stmt:
+def _peel(stmt: tirx.Stmt, analyzer: sym.Analyzer, done: Rooms = ()) -> tirx.Stmt:
     if not isinstance(stmt, tirx.For):
-        return map_children(stmt, lambda child: _peel(child, analyzer))
+        return map_children(stmt, lambda child: _peel(child, analyzer, done))
     if not find(stmt, tirx.IfThenElse):
         return stmt
     if (pieces := _cut(stmt)) is not None:
-        return _peel(pieces, analyzer)
+        return _peel(pieces, analyzer, done)
     if stmt.kind == tirx.ForKind.VECTORIZED:
-        return _version(stmt, analyzer, lambda tile: _cut(tile) or tile)
+        return _version(stmt, analyzer, lambda tile, _: _cut(tile) or tile, done)
     analyzer.bind(stmt.loop_var, ir.Range.from_min_extent(stmt.min, stmt.extent), True)
     if marks.TILE in stmt.annotations:
-        body = _version(stmt.body, analyzer, lambda tile: _peel(tile, analyzer))
+        body = _version(stmt.body, analyzer, lambda tile, known: _peel(tile, analyzer, known))
         return with_body(stmt, body, drop=marks.TILE)
-    return with_body(stmt, _peel(stmt.body, analyzer))
+    return with_body(stmt, _peel(stmt.body, analyzer, done))
 
 
 def _version(
     tile: tirx.Stmt,
     analyzer: sym.Analyzer,
-    then: Callable[[tirx.Stmt], tirx.Stmt],
-    done: tuple[ir.Expr, ...] = (),
+    then: Callable[[tirx.Stmt, Rooms], tirx.Stmt],
+    done: Rooms = (),
 ) -> tirx.Stmt:
     """Branch once, ahead of a tile, on how much room each of its axes has."""
     extents = _extents(tile)
     guards = [g for g in _guards(tile, extents) if static(g.room) is None]
     guards = [g for g in guards if not any(same(g.room, room) for room in done)]
     if not guards:
-        return then(tile)
+        return then(tile, done)
     room = guards[0].room
     span = max(guard.span for guard in guards if same(guard.room, room))
 
     def case(amount: int | None) -> tirx.Stmt:
         def decide(guard: Guard) -> ir.Expr | bool | None:
-            return guard.within(amount) if amount is not None and same(guard.room, room) else None
+            if same(guard.room, room):
+                return None if amount is None else guard.within(amount)
+            # A block's own guard counts the tiles that are left, and so says nothing new.
+            counts_tiles = is_symbolic and amount != 0 and guard.span == 1
+            return (counts_tiles and analyzer.can_prove_equal(guard.room, tiles_left)) or None
 
         return _version(_refine(tile, extents, decide), analyzer, then, (*done, room))
 
     bounds, steps = analyzer.const_int_bound(room), analyzer.modular_set(room)
+    is_symbolic, tiles_left = 0 < steps.coeff < span, (room + (span - 1)) // span
     if steps.coeff == 0 or bounds.min_value == bounds.max_value:
         return case(steps.base if steps.coeff == 0 else bounds.min_value)
-    if span > 1 and steps.coeff < span:  # The extent is symbolic, so an edge can have any size.
-        return tirx.IfThenElse(room >= span, case(span), case(None))
+    if is_symbolic:  # An edge can have any size.
+        amounts = range(1, span) if _has_few_rows(tile, guards[0], span) else [None]
+        stmt = case(0)
+        for amount in [*amounts, span]:
+            stmt = tirx.IfThenElse(room >= (amount or 1), case(amount), stmt)
+        return stmt
     edge = steps.base % steps.coeff
     cases = [
         (room >= span, span, bounds.max_value >= span),
@@ -144,6 +155,14 @@ def _version(
     for test, branch in reversed(branches):
         stmt = tirx.IfThenElse(test, branch, stmt)
     return stmt
+
+
+def _has_few_rows(tile: tirx.Stmt, guard: Guard, span: int) -> bool:
+    """Then each height gets its own tile, where a test in every step would halve the speed."""
+    loops = find(tile, tirx.For)
+    is_row = all(x.kind == tirx.ForKind.UNROLLED for x in loops if x.loop_var in guard.terms)
+    depths = [loop for loop in loops if loop.kind == tirx.ForKind.SERIAL]
+    return is_row and span <= _FEW_ROWS and bool(variables(depths) & guard.terms.keys())
 
 
 def _cut(loop: tirx.Stmt) -> tirx.Stmt | None:

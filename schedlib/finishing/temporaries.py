@@ -19,7 +19,7 @@ from schedlib.finishing.loops import registers, with_body
 from schedlib.finishing.narrow_floats import NARROW_FLOATS
 from schedlib.finishing.vector_math import INLINED
 
-_EXPANDING = (ir.Call, tirx.Max, tirx.Min, tirx.Cast)
+_EXPANDING = (ir.Call, tirx.Max, tirx.Min, tirx.Cast, tirx.Select)
 
 
 @dataclass
@@ -125,6 +125,8 @@ def _cut(value: ir.Expr, ahead: list[tirx.Stmt], temporaries: _Temporaries) -> i
         operands = [*map(held, _operands(node))]
         if isinstance(node, ir.Call):
             return ir.Call(node.op, operands, ret_ty=node.ty)
+        if isinstance(node, tirx.Select):
+            return tirx.Select(*operands, node.true_value, node.false_value)
         leading = [node.ty] if isinstance(node, tirx.Cast) else []
         return type(node)(*leading, *operands)
 
@@ -137,6 +139,8 @@ def _growth(node: Any) -> int:
         return 2 * (op_name(node) in INLINED)
     if isinstance(node, tirx.Cast):
         return 2 * (dtype_of(node) in NARROW_FLOATS)
+    if isinstance(node, tirx.Select):  # TVM's analyzer reads its condition again for each side.
+        return bool(find(node.condition, ir.TensorLoad))
     return is_float(node)
 
 
@@ -151,6 +155,8 @@ def _nests(node: Any) -> bool:
 def _operands(node: Any) -> list[ir.Expr]:
     if isinstance(node, ir.Call):
         return list(node.args)
+    if isinstance(node, tirx.Select):
+        return [node.condition]
     return [node.value] if isinstance(node, tirx.Cast) else [node.a, node.b]
 
 

@@ -6,6 +6,7 @@ Every limit is applied by a comparison that is false for NaN, so NaN comes out a
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from tvm import ir, tirx
 
@@ -41,11 +42,17 @@ _LIBM |= {"atan2", "hypot", "copysign"}
 def inline_math(body: tirx.Stmt) -> tirx.Stmt:
     def inline(call: ir.Call) -> ir.Expr:
         function = INLINED.get(op_name(call))
+        if op_name(call) == "pow" and getattr(call.args[1], "value", None) in (3, 4):
+            function = partial(_power, exponent=int(call.args[1].value))  # GELU has a cube.
         if function is None or dtype_of(call) not in ("float16", "float32"):
             return call
         return let(call.args[0].astype("float32"), function).astype(dtype_of(call))
 
     return rewrite(body, ir.Call, inline)
+
+
+def _power(x: ir.Expr, exponent: int) -> ir.Expr:
+    return x * x * (x if exponent == 3 else x * x)
 
 
 def call_lane_by_lane(body: tirx.Stmt) -> tirx.Stmt:

@@ -32,7 +32,7 @@ from schedlib.target.cpu import cpu_of
 from schedlib.target.resolve import is_cpu
 
 # With fewer rows or columns, the extra pass over the other side costs what the instruction gains.
-_ENOUGH = 16
+_ENOUGH = 32
 
 
 def _rewrite(func: tirx.PrimFunc, constants: Collection[int], target: Target) -> Rewrite | None:

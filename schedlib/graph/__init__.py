@@ -6,6 +6,7 @@ from tvm.target import Target
 from schedlib.analysis.ir import find, op_name
 from schedlib.base.errors import TVM_ERRORS, SchedlibError, summarize
 from schedlib.base.terminal import without_idle_warnings
+from schedlib.graph.batches import join_batches
 from schedlib.graph.folding import fold_batch_norm, simplify_views, unstack
 from schedlib.graph.fusion import fuse
 from schedlib.graph.halves import in_bfloat16, sum_in_float32
@@ -91,7 +92,7 @@ def _lower(mod: ir.IRModule) -> ir.IRModule:
         relax.transform.DeadCodeElimination(),
     ):
         mod = step(mod)
-    return fuse(mod)
+    return join_batches(fuse(mod))
 
 
 def _rewritten(mod: ir.IRModule, *rules: GraphRewrite) -> ir.IRModule:

@@ -6,6 +6,7 @@ from typing import Any
 from tvm import ir, relax
 
 from schedlib.base.errors import SchedlibError
+from schedlib.base.terminal import without_idle_warnings
 from schedlib.pipeline.modules import as_module
 from schedlib.quantization import annotate, calibrate, realize
 from schedlib.quantization.config import QConfig, given_or_current
@@ -16,6 +17,7 @@ from schedlib.quantization.uncalibrated import quantize_without_data
 __all__ = ["Annotate", "Calibrate", "QConfig", "Realize", "quantize", "report"]
 
 
+@without_idle_warnings()
 def quantize(
     mod: ir.IRModule, calibration: Iterable[Any] | None = None, config: QConfig | None = None
 ) -> ir.IRModule:

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import tvm
 from onnx_models import cnn, reference, transformer
-from support import IS_X86, TARGETS, check, pick, random_dense_knobs, run_model, seeds
-from tvm import relax, te
+from support import IS_X86, TARGETS, check, half_matmul, pick, random_dense_knobs, run_model, seeds
+from tvm import relax
 
 import schedlib
 from schedlib.base.options import Options
@@ -13,19 +13,6 @@ from schedlib.pipeline import Pipeline
 from schedlib.pipeline.modules import as_module
 
 ZEN_4 = "llvm -mtriple=x86_64-linux-gnu -mcpu=znver4 -num-cores 2"
-
-
-def half_matmul(m, n, k, dtype, is_turned=False):
-    a, b = te.placeholder((m, k), dtype), te.placeholder((n, k) if is_turned else (k, n), dtype)
-    r = te.reduce_axis((0, k))
-
-    def element(i, j):
-        return te.sum(
-            a[i, r].astype("float32") * (b[j, r] if is_turned else b[r, j]).astype("float32"), r
-        )
-
-    func = te.create_prim_func([a, b, te.compute((m, n), element)])
-    return func, lambda x, w: np.float64(x) @ np.float64(w.T if is_turned else w)
 
 
 def operands(rng, func):

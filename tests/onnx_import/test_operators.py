@@ -101,6 +101,8 @@ CASES = {
     "upsample 7": case("Upsample", image(1, 2, 3, 3), scales=[1.0, 1.0, 2.0, 3.0], opset=7),
     "upsample 9": case("Upsample", image(1, 2, 3, 4), [1, 1, 2.0, 1.5], mode="linear", opset=9),
     "resize 10": case("Resize", image(1, 2, 7, 5), [1, 1, 0.6, 0.6], opset=10),
+    "nearest, on a tie": case("Resize", image(1, 1, 2, 2), None, None, [1, 1, 7, 9]),
+    "suppression": case("NonMaxSuppression", Input(normal(2, 30, 4), batch=0, boxes=1), Input(normal(2, 3, 30), batch=0, boxes=2), Input(np.int64([25])), [0.1]),
     "softmax 11": case("Softmax", tokens(2, 3, 4), axis=1, opset=11),
     "hardmax 11": case("Hardmax", Input(normal(2, 3, 4), batch=0), axis=1, opset=11),
     "clip 6": case("Clip", tokens(2, 3), min=-0.5, max=0.2, opset=7),
@@ -207,3 +209,12 @@ def test_one_recurrent_library_serves_any_length_and_checks_the_lengths():
 def test_what_is_not_honoured_is_refused(refused, message):
     with pytest.raises(SchedlibError, match=message):
         schedlib.from_onnx(model_of(refused, is_open=False)[0])
+
+
+def test_a_library_with_an_empty_constant_loads():
+    check(case("Concat", Input(normal(2, 3)), normal(2, 0), axis=1), is_open=False)
+    check(case("Identity", normal(2, 0)), is_open=False)
+
+
+def test_a_float16_sum_does_not_stall():
+    check(case("ReduceSum", Input(np.ones((2, 4100), "float16")), [1]), is_open=False)

@@ -8,13 +8,16 @@ import numpy as np
 import pfp_reference
 import pytest
 import tvm
+from grouped_cases import model_of, random_weights
 from support import (
     assert_close,
     conv_3x3,
+    half_matmul,
     int8_matmul,
     matmul,
     module,
     poison,
+    random_array,
     random_inputs,
     shape_of,
 )
@@ -22,6 +25,7 @@ from tvm import te
 
 import schedlib
 from schedlib import ops
+from schedlib.graph.rewriter import constant
 
 TOOLS = {
     "pi3": ("arm-linux-gnueabihf-gcc", "qemu-arm", "max"),
@@ -83,9 +87,6 @@ def with_reference(func, reference):
 
 @pytest.mark.parametrize("board", TOOLS)
 def test_kernels_are_right_under_qemu(board, tmp_path):
-    compiler, emulator, cpu = TOOLS[board]
-    if missing := [tool for tool in (compiler, emulator) if not shutil.which(tool)]:
-        pytest.skip(f"{missing[0]} is not installed")
     cases = {
         "dense": with_reference(matmul(67, 53, 45), np.matmul),
         "matvec": with_reference(matmul(67, 1, 45), np.matmul),
@@ -95,10 +96,45 @@ def test_kernels_are_right_under_qemu(board, tmp_path):
         "u8": with_reference(*int8_matmul(37, 50, 70, "uint8")),
         "s8conv": with_reference(*conv_3x3(18, 22)),
     }
-    target = schedlib.resolve_target(board)
-    mod = schedlib.apply_schedule(
-        module(**{name: case[0] for name, case in cases.items()}), target=board
+    check_under_qemu(cases, schedlib.resolve_target(board), TOOLS[board], tmp_path)
+
+
+def four_bit_product(rows, columns):
+    rng = np.random.default_rng(0)
+    weights = random_weights(rng, 96, columns)
+    func = schedlib.prepare(model_of(weights, rows, rounds_inputs=True))["grouped_matmul"]
+    x, scales = random_array(rng, (rows, 3, 32), "int8"), random_array(rng, (rows, 3))
+    inputs = [x, scales, x.sum(-1, dtype="int32"), *map(constant, weights.operands())]
+    return (
+        func,
+        inputs,
+        [(x * np.float64(scales[..., None])).reshape(rows, -1) @ weights.dequantized()],
     )
+
+
+def test_the_instructions_of_newer_cores(tmp_path):
+    cases = {
+        "s8": with_reference(*int8_matmul(37, 50, 70)),
+        "u8": with_reference(*int8_matmul(37, 50, 70, "uint8")),
+        "s8conv": with_reference(*conv_3x3(24, 38)),
+        "bf16": with_reference(*half_matmul(21, 38, 45, "bfloat16")),
+        "f16": with_reference(*half_matmul(21, 38, 45, "float16")),
+        "u4": four_bit_product(5, 22),
+    }
+    target = schedlib.resolve_target("llvm -mtriple=aarch64-linux-gnu -mcpu=neoverse-v1")
+    mod = check_under_qemu(cases, target, (*TOOLS["pi5"][:2], "max"), tmp_path)
+    taken = {row.function: row.knobs["instruction"] for row in schedlib.explain(mod)}
+    assert taken == dict(zip(cases, ["smmla"] * 3 + ["bfdot", "widen", "sdot4"], strict=True))
+    assembly = tvm.compile(mod, target).mod.inspect_source("s")
+    assert all(name in assembly for name in ("smmla", "bfdot"))
+
+
+def check_under_qemu(cases, target, tools, tmp_path):
+    compiler, emulator, cpu = tools
+    if missing := [tool for tool in (compiler, emulator) if not shutil.which(tool)]:
+        pytest.skip(f"{missing[0]} is not installed")
+    functions = module(**{name: case[0] for name, case in cases.items()})
+    mod = schedlib.apply_schedule(functions, target=target)
     tvm.compile(mod, target).mod.write_to_file(str(tmp_path / "kernels.o"))
     calls = []
     for name, (func, inputs, _) in cases.items():
@@ -124,6 +160,7 @@ def test_kernels_are_right_under_qemu(board, tmp_path):
         for index, wanted in enumerate(outputs, len(inputs)):
             got = np.fromfile(tmp_path / f"{name}{index}", str(func.params[index].ty.dtype))
             assert_close(got.reshape(wanted.shape), wanted)
+    return mod
 
 
 def inner_loops(assembly):

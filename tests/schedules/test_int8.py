@@ -14,7 +14,6 @@ from support import (
     random_dense_knobs,
     random_inputs,
     run_model,
-    scheduled,
     seeds,
 )
 from tvm import relax
@@ -36,7 +35,7 @@ def test_exact_on_random_and_extreme_values(seed):
         func, reference = conv_3x3(pick(rng, [3, 8, 18]), pick(rng, [10, 32, 50]), dtype)
     knobs = random_dense_knobs(rng) if seed % 4 > 1 else {}
     mod = schedlib.apply_schedule(func, target=target, **knobs)
-    assert schedlib.explain(mod)[0].reason == ""
+    assert schedlib.explain(mod)[0].reason in ("", "in the offset form")
     x, w = random_inputs(func, 2, seed)
     if seed % 5 == 0:
         x[:], w[:] = 255 if dtype == "uint8" else -128, -128
@@ -49,7 +48,7 @@ def test_exact_on_random_and_extreme_values(seed):
         ("haswell", "int8", "pmaddwd", "ymm"),
         ("haswell", "uint8", "pmaddwd", "ymm"),
         ("alderlake", "uint8", "vpdpbusd", "ymm"),
-        ("znver4", "int8", "vpdpwssd", "zmm"),
+        ("znver4", "int8", "vpdpbusd", "zmm"),
         ("cascadelake", "uint8", "vpdpbusd", "zmm"),
     ],
 )
@@ -59,7 +58,7 @@ def test_explain_names_the_instruction_that_is_in_the_code(cpu, dtype, instructi
         (int8_matmul(99, 100, 101, dtype), "dense"),
         (conv_3x3(32, 64, dtype), "conv"),
     ):
-        mod = scheduled(func, family, target)
+        mod = schedlib.apply_schedule(func, family, target=target)
         assert schedlib.explain(mod)[0].knobs["instruction"] == instruction
         assembly = tvm.compile(mod, target).mod.inspect_source("s")
         assert re.search(rf"{instruction}\s.*%{register}", assembly)

@@ -100,7 +100,9 @@ class TileModel:
     def packing_cycles(self, operand: Access) -> float:
         if operand in self.variant.strided:
             return volume(operand.axes) * self._chip.transpose_cycles
-        return volume(operand.axes) * self.variant.kernel.group / self.variant.lanes
+        if self._fields > 1:
+            return volume(operand.axes) / self._fields / self.variant.lanes
+        return volume(operand.axes) * min(self.variant.kernel.group, 4) / self.variant.lanes
 
     def _wastes_cache(self, tile_m: int, vectors: int) -> bool:
         variant, is_whole_row = self.variant, self.view.columns <= vectors * self.variant.lanes

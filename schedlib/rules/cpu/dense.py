@@ -302,7 +302,7 @@ def _tiles(model: TileModel, tile_n: int | None = None) -> list[tuple[int, int]]
     """The register tiles that do not spill."""
     view, step = model.view, model.variant.step_columns
     widths = {_fit_columns(model, step * n) for n in range(1, _MAX_TILE_VECTORS + 1)}
-    # An edge tile of unknown height tests every row in every step, so keep it low.
+    # With an unknown count of rows, a tile of each lesser height is compiled too.
     tallest = _MAX_TILE_ROWS if view.row is None or view.row.is_static else 6
     pair = model.variant.kernel.rows
     heights = range(pair, min(view.rows, tallest) + 1, pair)

@@ -1,0 +1,97 @@
+"""Giving a kernel a batch of sequences of open length as one long sequence.
+
+A product would otherwise end each sequence on a ragged tile. Reshapes are views, so this is free.
+"""
+
+from functools import cache
+from typing import Any
+
+from tvm import ir, relax, tirx
+from tvm.s_tir import renew_defs
+
+from schedlib.analysis.edits import constant_like, rewrite, substitute
+from schedlib.analysis.ir import is_scheduled, op_name, same, variables
+from schedlib.analysis.reductions import is_contraction
+from schedlib.analysis.stages import Stage, read_stages
+from schedlib.base.errors import DoesNotFit
+from schedlib.graph.rewriter import Graph, rewrite_graph, shape_of
+
+
+def join_batches(mod: ir.IRModule) -> ir.IRModule:
+    batched = cache(lambda name: _batched_parameters(mod[name]))
+    single: dict[str, ir.GlobalVar] = {}
+
+    def join(graph: Graph, call: Any) -> ir.Expr | None:
+        if op_name(call) != "call_tir" or len(call.args) > 2 or (shape := shape_of(call)) is None:
+            return None
+        if not isinstance(call.args[1], ir.Tuple) or not (which := batched(call.args[0].name_hint)):
+            return None
+
+        def joined(extents: list[ir.Expr]) -> list[Any]:
+            return [1, shape[0] * shape[1], *extents[2:]]
+
+        operands = [
+            graph.emit(graph.reshape(x, joined(shape_of(x) or []))) if position in which else x
+            for position, x in enumerate(call.args[1].fields)
+        ]
+        result = relax.TensorType(joined(shape), call.ty.dtype)
+        func = mod[name := call.args[0].name_hint]
+        if name not in single:
+            batch = func.params[-1].ty.shape[0]
+            one = renew_defs(substitute(func, {batch: constant_like(batch, 1)}))
+            single[name] = graph.builder.add_func(one, f"{name}_joined")
+        # Only a reshape into a dataflow variable becomes a view.
+        return graph.emit(
+            relax.op.reshape(graph.emit(relax.call_tir(single[name], operands, result)), shape)
+        )
+
+    names = [variable.name_hint for variable in mod.get_global_vars()]
+    if not any(map(batched, names)):
+        return mod
+    return relax.transform.DeadCodeElimination()(rewrite_graph(mod, join))
+
+
+def _batched_parameters(func: Any) -> set[int]:
+    """Those that begin with the output's two open extents, if each such row is computed alone."""
+    if not isinstance(func, tirx.PrimFunc) or is_scheduled(func) or "global_symbol" in func.attrs:
+        return set()
+    if not func.params or not all(map(tirx.is_buffer_var, func.params)):
+        return set()
+    rows = list(func.params[-1].ty.shape)[:2]
+    if len(variables(rows)) != 2 or not all(isinstance(extent, ir.Var) for extent in rows):
+        return set()
+    try:
+        stages = read_stages(func)
+    except DoesNotFit:
+        return set()
+    batched = {
+        buffer
+        for buffer in (*func.params, *func.body.block.alloc_buffers)
+        if same(list(buffer.ty.shape)[:2], rows)
+    }
+    if not any(map(is_contraction, stages)) or not all(
+        _keeps_to_rows(s, batched, rows) for s in stages
+    ):
+        return set()
+    return {position for position, param in enumerate(func.params) if param in batched}
+
+
+def _keeps_to_rows(stage: Stage, batched: set[ir.Var], extents: list[ir.Expr]) -> bool:
+    """The row and its extents appear only as the first two indices of batched buffers."""
+    store, row = stage.block.body, list(stage.writes[0].indices[:2])
+    if not isinstance(store, tirx.BufferStore) or store.buffer not in batched:
+        return False
+    rest: list[Any] = [axis.extent for axis in stage.axes if axis.var not in variables(row)]
+    rest.append(
+        rewrite(
+            [store.value, getattr(stage.block.init, "value", 0)],
+            ir.TensorLoad,
+            lambda x: constant_like(x, 1),
+        )
+    )
+    for access in stage.reads + stage.writes:
+        start = 2 * (access.buffer in batched)
+        if not same(list(access.indices[:start]), row[:start]):
+            return False
+        rest += [*access.indices[start:], *list(access.buffer.ty.shape)[start:]]
+    return variables(rest).isdisjoint(variables([row, extents]))
