@@ -44,7 +44,7 @@ class NibbleProduct:
     def term(self, k: ir.Expr) -> ir.Expr:
         """The zero point's whole share is taken in the first step."""
         zero = MIDDLE if self.zero is None else self.zero.astype("int32")
-        excess = tirx.Select(k == constant_like(k, 0), zero * self.total, 0)
+        excess = tirx.Select(k == constant_like(k, 0), self.total * zero, 0)
         whole = self.inputs.astype("int32") * field(self.words, k, 4) - excess
         return whole.astype("float32") * (self.scales[0] * self.scales[1])
 

@@ -9,7 +9,7 @@ from itertools import product
 
 from tvm import ir
 
-from schedlib.analysis.packed_words import BLOCK
+from schedlib.analysis.packed_words import BLOCK, NibbleProduct
 from schedlib.analysis.reductions import multiplications
 from schedlib.analysis.stages import Stage
 from schedlib.intrinsics import dot_products as dots
@@ -34,7 +34,8 @@ class MicroKernel:
 
     def instructions(self, stage: Stage) -> int:
         # Integers have no FMA, and their multiply is slow.
-        return self.cost or multiplications(stage) * (3 if "int" in stage.writes[0].dtype else 1)
+        is_whole = "int" in stage.writes[0].dtype or NibbleProduct.is_summed_by(stage)
+        return self.cost or multiplications(stage) * (3 if is_whole else 1)
 
     def temporaries(self, stage: Stage, cpu: Cpu) -> int:
         """A product needs a register, unless one instruction adds it to its sum."""

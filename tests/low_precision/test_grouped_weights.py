@@ -65,9 +65,10 @@ def test_the_largest_products_do_not_saturate_and_nan_spreads():
         ("aarch64-linux-gnu -mcpu=cortex-a76", "sdot4", "sdot"),
     ],
 )
-def test_each_cpu_takes_its_instruction(target, kernel, instruction):
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_each_cpu_takes_its_instruction(target, kernel, instruction, has_zeros):
     target = schedlib.resolve_target(f"llvm -mtriple={target} -num-cores 2")
-    mod = model_of(random_weights(np.random.default_rng(0), 256, 64), 1, True)
+    mod = model_of(random_weights(np.random.default_rng(0), 256, 64, has_zeros=has_zeros), 1, True)
     mod = schedlib.apply_schedule(mod, target=target)
     assert kernel in [row.knobs.get("instruction") for row in schedlib.explain(mod)]
     func = prim_funcs(mod)["grouped_matmul"].with_attr("global_symbol", "main")

@@ -12,14 +12,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from tvm import ir, relax, te
+from tvm import ir, relax, te, topi
 
 from schedlib.analysis.ir import op_name, same
 from schedlib.graph.folding import CONVOLUTIONS
 from schedlib.graph.integers import values as v
 from schedlib.graph.integers.layers import Convolution, Matmul
 from schedlib.graph.integers.values import BYTES, Quantized, Value, type_of
-from schedlib.graph.rewriter import Graph, axes_of, rewrite_graph, shape_of, with_arguments
+from schedlib.graph.rewriter import Graph, axes_of, is_constant, rewrite_graph, shape_of, with_arguments
 
 _MOVES = (*v.RESHAPES, "permute_dims", *(f"nn.max_pool{n}d" for n in "123"))
 
@@ -47,6 +47,9 @@ class _Integers:
             return self._quantize(call)
         if name in (*CONVOLUTIONS, "matmul"):
             return self._product(call)
+        if name == "multiply" and call.ty.ndim == 0 and any(map(is_constant, call.args)):
+            # A product of scales. As an operand, the constant lets all layers share a function.
+            return graph.builder.call_te(topi.multiply, *call.args)
         if (known := self._read(call, name)) is None:
             return None
         result = graph.emit(call if known.scale is None else v.expression(self._as_float(known)))

@@ -138,6 +138,10 @@ class TileModel:
         variant, view, axis = self.variant, self.view, self.variant.vector_axis
 
         def count(operand: Access) -> float:
+            if self._fields > 1:  # The share of its 32-bit words that one step reads.
+                k, is_words = view.stage.reduced[-1], operand.dtype == "uint32"
+                steps = self._fields if is_words else 4 // operand.element_bytes
+                return variant.kernel.group / (steps if k in operand.axes else k.size)
             if operand not in variant.vector_operands and self.cpu.architecture == "arm":
                 # With no FMA by a lane: an address, a load, and a copy to every lane.
                 return 1 if self._has_short_window else 3
