@@ -1,4 +1,4 @@
-"""Others' quantized models, 16-bit floats, 4-bit weights and dynamic int8, untuned, beside peers."""
+"""Others' quantized models, 16-bit floats, 4-bit weights and dynamic int8, all untuned."""
 
 import argparse
 import re

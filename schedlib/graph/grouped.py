@@ -56,7 +56,7 @@ def grouped_matmul(
     dtype, block, bits = str(x.ty.dtype), weights.block, weights.bits
     if block % (32 // bits):
         return relax.op.matmul(x, as_constant(weights.dequantized().astype(dtype)))
-    shape, (depth, columns) = list(x.ty.shape.values), weights.codes.shape
+    shape, depth = list(x.ty.shape.values), len(weights.codes)
     blocks, blocks_in_group = -(-depth // block), weights.group // block
     x = x if dtype == "float32" else relax.op.astype(x, "float32")
     if depth % block:

@@ -42,7 +42,8 @@ def octets(sums: ir.Expr, strip: ir.Expr, panel: ir.Expr, portable: bool) -> ir.
     """Two `quads`, for the edges that `two_by_two` cannot take."""
     for half in (0, 4):
         places = [8 * lane + half + i for lane in range(lanes_of(sums)) for i in range(4)]
-        sums = quads(sums, *(tirx.Shuffle([x], places) for x in (strip, panel)), portable)
+        left, right = (tirx.Shuffle([x], places) for x in (strip, panel))
+        sums = quads(sums, left, right, portable)
     return sums
 
 
@@ -69,7 +70,7 @@ def bfloat16_dot_in_llvm(lanes: int) -> str:
     words, halves = f"<{lanes} x i32>", f"<{2 * lanes} x bfloat>"
     return f"""
         declare {sums} @{name}({sums}, {halves}, {halves})
-        define linkonce_odr {sums} @{BFLOAT16_DOT}({sums} %s, {words} %a, {words} %b) alwaysinline {{
+        define linkonce_odr {sums} @{BFLOAT16_DOT}({sums} %s, {words} %a, {words} %b) {{
           %x = bitcast {words} %a to {halves}
           %y = bitcast {words} %b to {halves}
           %r = call {sums} @{name}({sums} %s, {halves} %x, {halves} %y)

@@ -22,7 +22,7 @@ class MicroKernel:
     types: tuple[tuple[str, str, str], ...]  # (strip, panel, sum)
     runs_on: Callable[[Cpu], bool]
     group: int = 1  # steps of the depth that each lane takes at once
-    # Operands are widened to this type as they are packed. Constant panels wait until they are loaded.
+    # Operands are widened to this type as they are packed; constant panels, as they are loaded.
     packed_as: str | None = None
     cost: int | None = None  # vector instructions in a step; None is what the stage spells out
     emit: Callable[..., ir.Expr] | None = None  # from `dot_products`; None leaves it to LLVM

@@ -38,7 +38,7 @@ _scopes = _Scopes()
 
 @dataclass(frozen=True, kw_only=True)
 class QConfig:
-    """Pass one to `quantize`, or use it as a `with` scope. docs/quantizing.md explains each field."""
+    """Pass one to `quantize`, or use it as a `with` scope. See docs/quantizing.md."""
 
     mode: str = "static"
     skip: Iterable[str] = ()

@@ -47,7 +47,7 @@ def smooth(mod: ir.IRModule, calibration: Any, strength: float) -> ir.IRModule:
     def move(graph: Graph, call: Any) -> ir.Expr | None:
         if not _is_layer(call):
             return None
-        data, matrix = call.args[0], constant(call.args[1])
+        data, matrix = call.args[0], call.args[1].value.numpy()
         x, w = (ranges[numbers.setdefault(data, len(numbers))] for ranges in (inputs, weights))
         is_used = (x > 0) & (w > 0)
         factors = np.where(is_used, x, 1) ** strength / np.where(is_used, w, 1) ** (1 - strength)

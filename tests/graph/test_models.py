@@ -84,3 +84,23 @@ def test_tune_then_load_and_compile(tmp_path):
     assert list(schedlib.explain(loaded)) == list(schedlib.explain(tuned))
     for built in (loaded, schedlib.compile(mod, work_dir=tmp_path)):
         assert_close(run_model(built, x), reference(model, x)[0])
+
+
+@pytest.mark.parametrize("per_sequence", [False, True])
+def test_open_batches_are_joined_only_where_rows_stand_alone(per_sequence):
+    n = Net("batch", "length", 24)
+    y = n("Relu", n("MatMul", "x", n.weight(24, 24)))
+    y = n("Add", y, n("ReduceMean", "x", axes=[1]) if per_sequence else "x")
+    mod = schedlib.from_onnx(model := n.model(y))
+    names = [variable.name_hint for variable in schedlib.prepare(mod).get_global_vars()]
+    assert any(name.endswith("_joined") for name in names) != per_sequence
+    built = schedlib.load(schedlib.compile(mod))
+    for batch, length in [(1, rows) for rows in range(1, 8)] + [(3, 5), (2, 140)]:
+        x = np.random.default_rng(0).standard_normal((batch, length, 24), "float32")
+        np.testing.assert_allclose(built.run({"x": x})[0], reference(model, x)[0], atol=1e-5)
+
+
+def test_a_cube_of_negative_numbers():
+    n, x = Net(3, 21), np.linspace(-4, 4, 63, dtype="float32").reshape(3, 21)
+    got = run_model(schedlib.compile(schedlib.from_onnx(n.model(n("Pow", "x", 3.0)))), x)
+    np.testing.assert_allclose(got, x**3, 1e-6)

@@ -70,7 +70,7 @@ def layers(graph: onnx.GraphProto) -> list[list[str | int]]:
     sizes = {tensor.name: math.prod(tensor.dims) for tensor in graph.initializer if tensor.dims[1:]}
     found: list[list[str | int]] = []
     for node in needed_nodes(graph.node, [output.name for output in graph.output]):
-        weights = node.input[_WEIGHTS[node.op_type]] if node.op_type in _WEIGHTS else None
+        weights = node.input[_WEIGHTS[node.op_type]] if node.op_type in _WEIGHTS else ""
         if weights in sizes and node.op_type in ("Transpose", "Identity", "Cast"):
             sizes[node.output[0]] = sizes[weights]
         elif weights in sizes:

@@ -19,7 +19,14 @@ from schedlib.graph.folding import CONVOLUTIONS
 from schedlib.graph.integers import values as v
 from schedlib.graph.integers.layers import Convolution, Matmul
 from schedlib.graph.integers.values import BYTES, Quantized, Value, type_of
-from schedlib.graph.rewriter import Graph, axes_of, is_constant, rewrite_graph, shape_of, with_arguments
+from schedlib.graph.rewriter import (
+    Graph,
+    axes_of,
+    is_constant,
+    rewrite_graph,
+    shape_of,
+    with_arguments,
+)
 
 _MOVES = (*v.RESHAPES, "permute_dims", *(f"nn.max_pool{n}d" for n in "123"))
 

@@ -90,12 +90,10 @@ class TileModel:
 
     def _depth_of(self, panel: Access) -> int:
         """Packed weights have fewer words than steps, and their scales fewer still."""
-        summed = [axis for axis in self.view.stage.reduced if axis in panel.axes]
-        return (
-            volume(summed) // (self._fields if panel.dtype == "uint32" else 1)
-            if self._fields > 1
-            else self.view.depth
-        )
+        if self._fields == 1:
+            return self.view.depth
+        steps = volume(axis for axis in self.view.stage.reduced if axis in panel.axes)
+        return steps // self._fields if panel.dtype == "uint32" else steps
 
     def packing_cycles(self, operand: Access) -> float:
         if operand in self.variant.strided:
@@ -145,9 +143,9 @@ class TileModel:
             if operand not in variant.vector_operands and self.cpu.architecture == "arm":
                 # With no FMA by a lane: an address, a load, and a copy to every lane.
                 return 1 if self._has_short_window else 3
-            if "float16" in (variant.widened(operand) or operand.dtype) and not variant.kernel.emit:
-                if operand not in variant.vector_operands:
-                    return 4  # a load, a conversion, and a copy to every lane
+            is_half = "float16" in (variant.widened(operand) or operand.dtype)
+            if is_half and not variant.kernel.emit and operand not in variant.vector_operands:
+                return 4  # a load, a conversion, and a copy to every lane
             if not axis or operand not in variant.strided or operand in variant.packable:
                 return 1
             return 2 * min(abs(operand.stride(axis) or variant.lanes), variant.lanes)

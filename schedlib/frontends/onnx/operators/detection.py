@@ -56,7 +56,7 @@ def _select(inputs: Any, outputs: Any, is_centred: bool, has_floor: bool) -> tir
 
 def _non_max_suppression(node: Node) -> Any:
     """TVM's takes limits that arrive at run time for zero, and drops scores below 0."""
-    is_centred, (images, classes, total) = node.choice("center_point_box", 0, 1), node.shape(1)
+    is_centred, (images, _, total) = node.choice("center_point_box", 0, 1), node.shape(1)
     for extent, wanted in zip(node.shape(0), (images, total, 4), strict=True):
         node.extents.assume_equal(extent, wanted)
     limits = [
@@ -69,7 +69,7 @@ def _non_max_suppression(node: Node) -> Any:
         return te.extern(
             [[n * c * k, expression(3)], [expression(1)]],
             inputs,
-            lambda *buffers: _select(*buffers, is_centred, node.has(4)),
+            lambda given, results: _select(given, results, is_centred, node.has(4)),
             name="selected",
             dtype=["int64"] * 2,
         )

@@ -3,11 +3,12 @@
 from typing import Any
 
 import numpy as np
-from tvm import relax
+from tvm import relax, te, tirx
 
 from schedlib.frontends.onnx.node import Node
 from schedlib.frontends.onnx.operators.types import checked_type
 from schedlib.graph.grouped import GroupedWeights
+from schedlib.graph.integers.values import nearest_byte
 from schedlib.graph.rewriter import constant
 
 op = relax.op
@@ -78,8 +79,27 @@ def _note_grouped(node: Node, result: Any) -> None:
     low, high = (int(pick([pick(x) for x in values])) for pick in (np.min, np.max))
     bits = 4 if (low >= 0 and high < 16) or (low >= -8 and high < 8) else 8
     codes, zeros = (np.uint8(x + (2 ** (bits - 1) if low < 0 else 0)) for x in values)
-    parts = (np.moveaxis(x, axis, 0) for x in (codes, scales, zeros))
-    node.importer.grouped[result, axis] = GroupedWeights(*parts, bits, node.get("block_size"))
+    codes, scales, zeros = (np.moveaxis(x, axis, 0) for x in (codes, scales, zeros))
+    node.importer.grouped[result, axis] = GroupedWeights(
+        codes, scales, zeros, bits, node.get("block_size")
+    )
+
+
+def _dynamic_quantize(node: Node) -> Any:
+    """TVM's divides by zero if every value is zero, and the standard's body is forty operators."""
+    x, zero = node[0], tirx.const(0, "float32")
+
+    def scale_of(_: Any, low: Any, high: Any) -> Any:
+        span = te.max(high(), zero) - te.min(low(), zero)
+        return tirx.Select(span == 0, zero + 1, span / 255)
+
+    def zero_of(_: Any, low: Any, scale: Any) -> Any:
+        return nearest_byte(-te.min(low(), zero) / scale(), 0, "uint8")
+
+    low, high = (node.builder.emit(extreme(x)) for extreme in (op.min, op.max))
+    scale = node.compute([], scale_of, low, high)
+    point = node.compute([], zero_of, low, scale)
+    return [node.apply("QuantizeLinear", x, scale, point), scale, point]
 
 
 def _centred(node: Node, position: int, zero: int, axis: int) -> Any:
@@ -123,7 +143,7 @@ def _qlinear_matmul(node: Node) -> Any:
 CONVERTERS = {
     "ConvInteger": _conv_integer,
     "DequantizeLinear": _dequantize,
-    "DynamicQuantizeLinear": lambda _: None,  # TVM's divides by zero if every value is zero.
+    "DynamicQuantizeLinear": _dynamic_quantize,
     "QLinearConv": _qlinear_conv,
     "QLinearMatMul": _qlinear_matmul,
     "QuantizeLinear": _quantize,
