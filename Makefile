@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 # TVM imports PyTorch wherever it can, which would slow every other test, so it is kept apart.
 TORCH := $(VENV)/torch
 
+# The tests start many processes, each of which would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-long test-gpu lint bench
 
 demo: $(VENV)/.installed

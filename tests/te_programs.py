@@ -155,7 +155,7 @@ class Program:
             raise Unfit
         dtype = dtype or self.pick(self.floats * 2 + INTEGERS)
         low = max(low, 0) if dtype.startswith("u") else low
-        data = np.float64(self.numbers.integers(low, high + 1, sizes_of(dims)))
+        data = np.asarray(self.numbers.integers(low, high + 1, sizes_of(dims)), "float64")
         if self.has_nans and "float" in dtype:
             data = np.where(self.numbers.random(data.shape) < 0.02, np.nan, data)
         tensor = te.placeholder(shape_of(dims), dtype, f"x{len(self.inputs)}")
@@ -303,7 +303,7 @@ class Program:
             dims[axis] = self.dim()
             rows = self.input([dims[axis]], self.pick(["int32", "int64"]), 0, old.size - 1)
             at = lambda v, i: v.at(*put(i, rows.at(i[axis])))
-            data = lambda v: v.data.take(np.int64(rows.data), axis)
+            data = lambda v: v.data.take(np.asarray(rows.data, "int64"), axis)
         elif kind == "join":
             other = self.input(put(dims, self.dim()), x.dtype)
             dims[axis] = Dim(old.extent + other.dims[axis].extent, old.size + other.dims[axis].size)

@@ -132,7 +132,7 @@ def _has_few_bits(mod: ir.IRModule) -> bool:
 
 def relative_error(got: np.ndarray, wanted: np.ndarray) -> float:
     """The largest difference, against the largest value."""
-    got, wanted = np.float64(got), np.float64(wanted)
+    got, wanted = np.asarray(got, "float64"), np.asarray(wanted, "float64")
     differs = (got != wanted) & ~(np.isnan(got) & np.isnan(wanted))
     scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0) or 1
     return float(np.abs(got[differs] - wanted[differs]).max(initial=0) / scale)

@@ -25,10 +25,10 @@ class GroupedWeights:
 
     def dequantized(self) -> np.ndarray:
         def spread(values: np.ndarray) -> np.ndarray:
-            return np.repeat(np.float32(values), self.group, 0)[: len(self.codes)]
+            return np.repeat(np.asarray(values, "float32"), self.group, 0)[: len(self.codes)]
 
         zeros = 2 ** (self.bits - 1) if self.zeros is None else spread(self.zeros)
-        return (np.float32(self.codes) - zeros) * spread(self.scales)
+        return (np.asarray(self.codes, "float32") - zeros) * spread(self.scales)
 
     @property
     def block(self) -> int:
@@ -45,7 +45,7 @@ class GroupedWeights:
             words |= fields[:, :, k].astype("uint32") << np.uint32(shift_of(k, self.bits))
         is_centred = self.zeros is None or (self.zeros == 2 ** (self.bits - 1)).all()
         zeros: list[Any] = [] if is_centred else [self.zeros]
-        return [as_constant(x) for x in (words, np.float32(self.scales), *zeros)]
+        return [as_constant(x) for x in (words, np.asarray(self.scales, "float32"), *zeros)]
 
 
 def grouped_matmul(

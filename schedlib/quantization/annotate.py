@@ -125,7 +125,7 @@ class _Annotator:
 
     def _in_float32(self, graph: rewriter.Graph, value: ir.Expr) -> ir.Expr:
         if (array := rewriter.constant(value)) is not None:
-            return rewriter.as_constant(np.float32(array))
+            return rewriter.as_constant(np.asarray(array, "float32"))
         result = graph.emit(relax.op.astype(value, "float32"))
         if value in self._never_negative:
             self._never_negative.add(result)
@@ -176,7 +176,9 @@ def check_bound(graph: rewriter.Graph, main: relax.Function, weights: ir.Expr, k
 def _adds_a_mask(call: ir.Call) -> bool:
     """No scale for a few bits serves both its huge values and the data beside them."""
     sizes = [
-        np.abs(np.float64(x)) for x in map(rewriter.constant, operands_of(call)) if x is not None
+        np.abs(np.asarray(x, "float64"))
+        for x in map(rewriter.constant, operands_of(call))
+        if x is not None
     ]
     is_joined = op_name(call) in ("add", "concat")
     return is_joined and any(x.size and x.max() >= _MASK_RANGE * max(x.min(), 1) for x in sizes)

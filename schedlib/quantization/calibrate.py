@@ -35,8 +35,8 @@ def calibrate(mod: ir.IRModule, calibration: Any, config: QConfig) -> ir.IRModul
         if (weights := constant(value)) is not None and site.kind == "weight":
             scale = _weight_scale(weights, site, config)
             steps = along(scale, site.axis, weights.ndim)
-            error = np.float64(site.steps(weights, steps) * steps - weights)
-            noise = decibels(np.sum(np.float64(weights) ** 2), np.sum(error**2))
+            error = np.asarray(site.steps(weights, steps) * steps - weights, "float64")
+            noise = decibels(np.sum(np.asarray(weights, "float64") ** 2), np.sum(error**2))
             layers.append(Layer(site.layer, *inputs[site.fed_by], float(scale.max()), noise))
         else:
             seen = histograms.get(site.index)
@@ -53,7 +53,7 @@ def _weight_scale(weights: np.ndarray, site: Site, config: QConfig) -> np.ndarra
     if not np.isfinite(weights).all():
         raise SchedlibError(f"The weights of {site.layer} hold NaN or infinity.")
     others = tuple(d for d in range(weights.ndim) if d != site.axis)
-    largest = np.abs(np.float32(weights)).max(others)
+    largest = np.abs(np.asarray(weights, "float32")).max(others)
     scale = np.maximum(largest, (largest.max() or 1) * _FINEST_CHANNEL) / site.high
     return np.asarray(2 ** np.ceil(np.log2(scale)) if config.weight_scale == "power2" else scale)
 

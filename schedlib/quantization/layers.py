@@ -85,6 +85,6 @@ def _error(mod: ir.IRModule, original: ir.IRModule, batches: list[list[np.ndarra
     signal = noise = 0.0
     for outputs in zip(results(mod, batches), results(original, batches), strict=True):
         for got, wanted in zip(*outputs, strict=True):
-            signal += np.square(np.float64(wanted)).sum()
-            noise += np.square(np.float64(got) - np.float64(wanted)).sum()
+            signal += np.square(np.asarray(wanted, "float64")).sum()
+            noise += np.square(np.asarray(got, "float64") - np.asarray(wanted, "float64")).sum()
     return float(np.sqrt(noise / (signal or 1)))

@@ -70,7 +70,7 @@ class _Realizer:
 
     def _quantize(self, site: Site, value: ir.Expr, scales: ir.Expr) -> Scaled:
         graph, stored = self._graph, along(constant(scales), site.axis, value.ty.ndim)
-        scale, bound = np.float64(stored), np.asarray(float(site.high))
+        scale, bound = np.asarray(stored, "float64"), np.asarray(float(site.high))
         if (weights := constant(value)) is not None:
             return Scaled(as_constant(site.steps(weights, stored).astype(site.dtype)), scale, bound)
         if known := self._known.get(value):
@@ -108,7 +108,7 @@ class _Realizer:
     def _product(self, call: ir.Call) -> Scaled:
         data, weights = (self._known[operand] for operand in call.args)
         total = with_arguments(call, [data.data, weights.data], out_dtype=self._wide)
-        magnitudes, rank = np.abs(np.float64(constant(weights.data))), call.ty.ndim
+        magnitudes, rank = np.abs(np.asarray(constant(weights.data), "float64")), call.ty.ndim
         if op_name(call) == "matmul":
             axis, sums = rank - 1, magnitudes.sum(-2).reshape(-1, magnitudes.shape[-1]).max(0)
         else:
@@ -122,7 +122,7 @@ class _Realizer:
     def _joined(self, call: ir.Call, operands: list[ir.Expr]) -> Scaled | None:
         """Add or concatenate, at the finest of the operands' scales at which nothing overflows."""
         known = [self._known[x] for x in operands if not is_constant(x)]
-        constants = [np.float64(constant(x)) for x in operands if is_constant(x)]
+        constants = [np.asarray(constant(x), "float64") for x in operands if is_constant(x)]
         if not all(np.isfinite(values).all() for values in constants):
             return None
         is_add = op_name(call) == "add"
@@ -163,7 +163,11 @@ class _Realizer:
             y = self._known[right]
         elif np.isfinite(factors).all():  # A constant's magnitude goes into the scale, exactly.
             signs = as_constant(np.asarray(np.sign(factors), self._wide))
-            y = Scaled(signs, np.where(factors == 0, 1, np.abs(np.float64(factors))), np.ones(()))
+            y = Scaled(
+                signs,
+                np.where(factors == 0, 1, np.abs(np.asarray(factors, "float64"))),
+                np.ones(()),
+            )
         else:
             return None
         if np.max(x.bound * y.bound) >= 2 * self._room:
@@ -180,7 +184,7 @@ class _Realizer:
         elif name == "nn.relu":
             bounds = [0.0, None]
         else:
-            (given,) = (np.float64(constant(a)) for a in call.args if is_constant(a))
+            (given,) = (np.asarray(constant(a), "float64") for a in call.args if is_constant(a))
             bounds = [given, None] if name == "maximum" else [None, given]
         low, high = (None if bound is None else bound / x.scale for bound in bounds)
         # A bound on the far side of all the data would lift it out of its type.

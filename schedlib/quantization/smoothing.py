@@ -33,13 +33,17 @@ def smooth(mod: ir.IRModule, calibration: Any, strength: float) -> ir.IRModule:
     def look(graph: Graph, call: Any, watch: Watch) -> None:
         if _is_layer(call):
             number = numbers.setdefault(call.args[0], len(numbers))
-            largest = np.abs(np.float32(constant(call.args[1]))).max(1)
+            largest = np.abs(np.asarray(constant(call.args[1]), "float32")).max(1)
             weights[number] = np.maximum(weights[number], largest)
             watch(number, call.args[0])
 
     for tensors in watched(mod, look, calibration):
         for number, values in tensors.items():
-            largest = np.abs(np.float32(values)).reshape(-1, values.shape[-1]).max(0, initial=0)
+            largest = (
+                np.abs(np.asarray(values, "float32"))
+                .reshape(-1, values.shape[-1])
+                .max(0, initial=0)
+            )
             inputs[number] = np.maximum(inputs[number], largest)
     numbers.clear()
     divided: dict[ir.Expr, ir.Expr] = {}

@@ -55,7 +55,7 @@ class _Rewriter:
             return None
         if kind == "embedding" and (call.attrs.axis is None or call.attrs.axis % 2):
             return None
-        layer, matrix = self.names.next(kind, weights), np.float32(constant(weights))
+        layer, matrix = self.names.next(kind, weights), np.asarray(constant(weights), "float32")
         if layer.is_skipped or not self._config.enables(name) or not matrix.size:
             return None
         if not np.isfinite(matrix).all():
@@ -100,8 +100,10 @@ class _Rewriter:
         scales = np.maximum((high - low) / top, np.float32(TINY))
         zeros = np.round(-low / scales)
         codes = np.clip(np.round(groups / scales[:, None]) + zeros[:, None], 0, top)
-        codes = np.uint8(codes).reshape(padded.shape)[: len(matrix)]
-        weights = GroupedWeights(codes, scales, np.uint8(zeros), 4 if top < 16 else 8, group)
+        codes = np.asarray(codes, "uint8").reshape(padded.shape)[: len(matrix)]
+        weights = GroupedWeights(
+            codes, scales, np.asarray(zeros, "uint8"), 4 if top < 16 else 8, group
+        )
         self._note(name, matrix, weights.dequantized(), scales)
         return grouped_matmul(graph.builder, x, weights, config.round_inputs)
 

@@ -152,7 +152,7 @@ def test_three_symbolic_extents_down_to_zero(dtypes):
     kernel = tvm.compile(scheduled(func, "dense"), HOST)["main"]
     for m, n, k in [(1, 1, 1), (7, 130, 5), (140, 5, 33), (0, 5, 3), (5, 0, 3), (5, 70, 0)]:
         a, b = random_array(RNG, (m, k)), random_array(RNG, (k, n))
-        assert_close(run(kernel, [a, b], [((m, n), "float32")])[0], np.float64(a) @ b)
+        assert_close(run(kernel, [a, b], [((m, n), "float32")])[0], a.astype("float64") @ b)
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int64"])

@@ -71,7 +71,7 @@ def test_random_contraction_matches_einsum(seed):
 
     inputs = random_inputs(func, 4, seed)
     first = np.maximum(inputs[0], 0) if relu_first else inputs[0]
-    wanted = np.einsum(f"{left},{right}->{out}", np.float64(first), np.float64(inputs[1]))
+    wanted = np.einsum(f"{left},{right}->{out}", first, inputs[1], dtype="float64")
     wanted = epilogue[1](wanted, *inputs[2:]) if epilogue else wanted
     target = pick(rng, TARGETS)
     mod = scheduled(func, "dense", target, **random_dense_knobs(rng))

@@ -75,10 +75,13 @@ def _note_grouped(node: Node, result: Any) -> None:
     zeros = constant(node[2]) if node.has(2) else np.zeros(node.shape(1), "uint8")
     if codes is None or scales is None or zeros is None or codes.itemsize > 1 or not codes.size:
         return
-    axis, values = node.axis(node.get("axis", 1)), [np.int16(codes), np.int16(zeros)]
+    axis, values = (
+        node.axis(node.get("axis", 1)),
+        [np.asarray(codes, "int16"), np.asarray(zeros, "int16")],
+    )
     low, high = (int(pick([pick(x) for x in values])) for pick in (np.min, np.max))
     bits = 4 if (low >= 0 and high < 16) or (low >= -8 and high < 8) else 8
-    codes, zeros = (np.uint8(x + (2 ** (bits - 1) if low < 0 else 0)) for x in values)
+    codes, zeros = (np.asarray(x + (2 ** (bits - 1) if low < 0 else 0), "uint8") for x in values)
     codes, scales, zeros = (np.moveaxis(x, axis, 0) for x in (codes, scales, zeros))
     node.importer.grouped[result, axis] = GroupedWeights(
         codes, scales, zeros, bits, node.get("block_size")
