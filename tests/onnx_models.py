@@ -1,8 +1,10 @@
 """Small ONNX models for tests."""
 
 import numpy as np
+import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
+from onnxruntime import quantization
 
 
 class Net:
@@ -86,3 +88,26 @@ def peer(model, x):
     settings = onnxruntime.SessionOptions()
     settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(model.SerializeToString(), settings).run(None, {"x": x})[0]
+
+
+def residual_network():
+    n = Net(1, 3, 14, 12)
+    x = n("Relu", n("Conv", "x", n.weight(16, 3, 3, 3), n.weight(16), pads=[1] * 4))
+    x = n("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2])
+    y = n("Conv", x, n.weight(16, 1, 3, 3), n.weight(16), pads=[1] * 4, group=16)
+    y = n("Add", n("Conv", y, n.weight(16, 16, 3, 3), n.weight(16), pads=[1] * 4), x)
+    y = n("Concat", y, n("Sigmoid", n("AveragePool", y, kernel_shape=[3, 3], pads=[1] * 4)), axis=1)
+    y = n("Flatten", n("GlobalAveragePool", y))
+    return n.model(n("Gemm", y, n.weight(10, 32), n.weight(10), transB=1))
+
+
+def statically_quantized(folder, x, **settings):
+    class Reader(quantization.CalibrationDataReader):
+        feeds = iter([{"x": x}])
+
+        def get_next(self):
+            return next(self.feeds, None)
+
+    onnx.save(residual_network(), folder / "float.onnx")
+    quantization.quantize_static(folder / "float.onnx", folder / "q.onnx", Reader(), **settings)
+    return onnx.load(folder / "q.onnx")

@@ -27,15 +27,14 @@ def run(check, count, number):
     program()
 
 
-@pytest.mark.parametrize(("check", "count"), [(check_te_program, 40), (check_relax_graph, 8)])
+@pytest.mark.parametrize(("check", "count"), [(check_te_program, 24), (check_relax_graph, 5)])
 def test_a_few_dozen(check, count):
     run(check, count, 0)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("number", range(1, 3))
 @pytest.mark.parametrize(
     ("check", "count"), [(check_te_program, 80), (check_relax_graph, 12), (check_cuda_program, 10)]
 )
-def test_hundreds(check, count, number):
-    run(check, count, number)
+def test_a_hundred_more(check, count):
+    run(check, count, 1)

@@ -13,6 +13,7 @@ from schedlib.analysis.edits import constant_like, rewrite, substitute
 from schedlib.analysis.ir import is_scheduled, op_name, same, variables
 from schedlib.analysis.reductions import is_contraction
 from schedlib.analysis.stages import Stage, read_stages
+from schedlib.base import ffi
 from schedlib.base.errors import DoesNotFit
 from schedlib.graph.rewriter import Graph, rewrite_graph, shape_of
 
@@ -48,7 +49,23 @@ def join_batches(mod: ir.IRModule) -> ir.IRModule:
     names = [variable.name_hint for variable in mod.get_global_vars()]
     if not any(map(batched, names)):
         return mod
-    return relax.transform.DeadCodeElimination()(rewrite_graph(mod, join))
+    return _renamed(relax.transform.DeadCodeElimination()(rewrite_graph(mod, join)), single)
+
+
+def _renamed(mod: ir.IRModule, successors: dict[str, ir.GlobalVar]) -> ir.IRModule:
+    """Each takes the name of the function that it has replaced, by which users select it."""
+    heirs = {
+        old.name_hint: ir.GlobalVar(name) for name, old in successors.items() if name not in mod
+    }
+    for name, variable in heirs.items():
+        ffi.set_type(variable, mod[name].ty)
+    functions = {
+        heirs.get(variable.name_hint, variable): rewrite(
+            func, ir.GlobalVar, lambda v: heirs.get(v.name_hint, v)
+        )
+        for variable, func in mod.functions_items()
+    }
+    return ir.IRModule(functions, mod.attrs, mod.global_infos)
 
 
 def _batched_parameters(func: Any) -> set[int]:

@@ -99,7 +99,7 @@ def fitting_knobs(rng, func, instruction):
             assert "cannot run on" in str(error)
 
 
-@pytest.mark.parametrize("seed", seeds(18))
+@pytest.mark.parametrize("seed", seeds(len(KINDS)))
 def test_random_products(check_cuda, seed):
     rng, (instruction, types) = np.random.default_rng(seed), KINDS[seed % len(KINDS)]
     sizes = pick(rng, [64, 37, 136]), pick(rng, [64, 50, 144]), pick(rng, [192, 75, 328, 20]), 2

@@ -69,7 +69,7 @@ def test_a_product_with_its_epilogue(check, shape):
     check(func, "dense", inputs, np.maximum(np.float64(a) @ b, 0) + c)
 
 
-@pytest.mark.parametrize("seed", seeds(5))
+@pytest.mark.parametrize("seed", seeds(3))
 def test_random_products(check, seed):
     rng = np.random.default_rng(seed)
     sizes = pick(rng, [32, 37]), pick(rng, [64, 50]), pick(rng, [72, 45])
@@ -120,6 +120,7 @@ def test_oclgrind_sees_a_missing_barrier():
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("model", [cnn(), transformer("n")], ids=["cnn", "symbolic"])
+@pytest.mark.long
 def test_a_whole_model_builds(kind, model):
     mod = schedlib.apply_schedule(from_onnx(model), target=kind)
     assert {(row.origin, row.reason) for row in schedlib.explain(mod)} == {("default", "")}

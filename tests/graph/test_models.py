@@ -75,6 +75,7 @@ def test_layer_norm_of_values_far_from_zero():
     assert_close(run_model(schedlib.compile(from_onnx(model)), x), wanted, 1e-3)
 
 
+@pytest.mark.long
 def test_tune_then_load_and_compile(tmp_path):
     model, x = transformer(), random_array(RNG, (2, 19, 48))
     mod = from_onnx(model)
@@ -92,8 +93,8 @@ def test_open_batches_are_joined_only_where_rows_stand_alone(per_sequence):
     y = n("Relu", n("MatMul", "x", n.weight(24, 24)))
     y = n("Add", y, n("ReduceMean", "x", axes=[1]) if per_sequence else "x")
     mod = schedlib.from_onnx(model := n.model(y))
-    names = [variable.name_hint for variable in schedlib.prepare(mod).get_global_vars()]
-    assert any(name.endswith("_joined") for name in names) != per_sequence
+    batch = schedlib.prepare(mod)["fused_matmul_relu_add"].params[0].ty.shape[0]
+    assert isinstance(batch, tvm.ir.Var) == per_sequence
     built = schedlib.load(schedlib.compile(mod))
     for batch, length in [(1, rows) for rows in range(1, 8)] + [(3, 5), (2, 140)]:
         x = np.random.default_rng(0).standard_normal((batch, length, 24), "float32")

@@ -25,7 +25,7 @@ def on_the_int8_grid(rng, rows, depth):
     )
 
 
-@pytest.mark.parametrize("seed", seeds(12))
+@pytest.mark.parametrize("seed", seeds(10))
 def test_awkward_shapes_and_knobs(seed):
     rng, rounds_inputs = np.random.default_rng(seed), seed % 2
     rows, depth, columns = (

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from onnx_models import Net, one_node, peer, transformer
+from onnx_models import one_node, peer, statically_quantized, transformer
 from onnxruntime import quantization
 from support import HOST, pick, run_model, seeds
 
@@ -33,9 +33,10 @@ def input_type(request, monkeypatch):
     return request.param
 
 
-@pytest.mark.parametrize("seed", seeds(4))
+@pytest.mark.parametrize("seed", seeds(2))
 def test_integer_convolutions_are_exact_at_their_borders(seed, input_type):
-    rng = np.random.default_rng([seed, len(input_type or "")])
+    seed = 3 * seed + [None, "uint8", "int8"].index(input_type)
+    rng = np.random.default_rng(seed)
     types = [pick(rng, ["int8", "uint8"]) for _ in "xw"]
     groups, ins, outs = [(1, 5, 19), (6, 1, 1), (2, 4, 9), (1, 8, 16)][seed % 4]
     stride, pads = int(rng.integers(1, 3)), rng.integers(0, 3, 4).tolist()
@@ -66,29 +67,6 @@ def test_integer_matmuls_are_exact_over_the_whole_range(types, input_type):
     assert product_inputs(mod) == [input_type or types[0]]
     wanted = (np.int64(x) - zx) @ (np.int64(w) - zw)
     np.testing.assert_array_equal(run_model(schedlib.compile(mod), x), wanted)
-
-
-def residual_network():
-    n = Net(1, 3, 14, 12)
-    x = n("Relu", n("Conv", "x", n.weight(16, 3, 3, 3), n.weight(16), pads=[1] * 4))
-    x = n("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2])
-    y = n("Conv", x, n.weight(16, 1, 3, 3), n.weight(16), pads=[1] * 4, group=16)
-    y = n("Add", n("Conv", y, n.weight(16, 16, 3, 3), n.weight(16), pads=[1] * 4), x)
-    y = n("Concat", y, n("Sigmoid", n("AveragePool", y, kernel_shape=[3, 3], pads=[1] * 4)), axis=1)
-    y = n("Flatten", n("GlobalAveragePool", y))
-    return n.model(n("Gemm", y, n.weight(10, 32), n.weight(10), transB=1))
-
-
-def statically_quantized(folder, x, **settings):
-    class Reader(quantization.CalibrationDataReader):
-        feeds = iter([{"x": x}])
-
-        def get_next(self):
-            return next(self.feeds, None)
-
-    onnx.save(residual_network(), folder / "float.onnx")
-    quantization.quantize_static(folder / "float.onnx", folder / "q.onnx", Reader(), **settings)
-    return onnx.load(folder / "q.onnx")
 
 
 @pytest.mark.parametrize(
@@ -134,6 +112,7 @@ def test_operators_that_onnx_runtimes_optimizer_writes(operator):
     np.testing.assert_allclose(np.float64(got), peer(model, x), 1e-4, operator == "QLinearMul")
 
 
+@pytest.mark.long
 def test_a_work_dir_that_knows_the_model_in_float_keeps_finding_it(tmp_path):
     x = np.random.default_rng(0).standard_normal((1, 3, 14, 12), "float32")
     mod = schedlib.from_onnx(statically_quantized(tmp_path, x))

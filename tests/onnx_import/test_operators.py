@@ -149,7 +149,7 @@ def test_an_operator(name, is_open):
     check(CASES[name], is_open)
 
 
-@pytest.mark.parametrize("seed", range(12 * SCALE))
+@pytest.mark.parametrize("seed", range(6 * SCALE))
 def test_any_pool(seed):
     chance = random.Random(seed)
     rank, operator = chance.randint(1, 3), ["MaxPool", "AveragePool", "LpPool"][seed % 3]

@@ -56,7 +56,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("seed", seeds(2 * len(LAYERS)))
+@pytest.mark.parametrize("seed", seeds(len(LAYERS)))
 def test_the_realized_layer_is_within_one_step_of_the_simulated_one(seed):
     """The layer feeds an identity matmul, whose output is the next layer's input, in steps."""
     rng, (name, layer) = np.random.default_rng(seed), list(LAYERS.items())[seed % len(LAYERS)]

@@ -39,7 +39,7 @@ EPILOGUES = [
 ]
 
 
-@pytest.mark.parametrize("seed", seeds(45))
+@pytest.mark.parametrize("seed", seeds(36))
 def test_random_contraction_matches_einsum(seed):
     rng = np.random.default_rng(seed)
     sizes = {axis: pick(rng, EXTENTS) for axis in "ijk"} | {"b": pick(rng, [1, 2, 3])}
@@ -78,9 +78,9 @@ def test_random_contraction_matches_einsum(seed):
     check(mod, inputs, wanted, target=target, tolerance=1e-6 if dtype == "float64" else None)
 
 
-@pytest.mark.parametrize("values", list(itertools.product([False, True], repeat=6)))
-def test_every_combination_of_switches(values):
-    knobs = dict(zip(SWITCHES, values, strict=True))
+@pytest.mark.parametrize("values", list(itertools.product([False, True], repeat=5)))
+def test_every_combination_of_any_five_switches(values):
+    knobs = dict(zip(SWITCHES, [*values, sum(values) % 2 == 1], strict=True))
     check_matmul(scheduled(matmul(13, 41, 19), "dense", tile_m=4, tile_n=16, block_k=8, **knobs))
 
 

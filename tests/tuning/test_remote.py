@@ -152,6 +152,7 @@ def test_servers_on_two_hosts_may_share_a_key_and_a_port(monkeypatch):
     assert not tracker.still_lists(("first.invalid", 9090, "ticket"))
 
 
+@pytest.mark.long
 def test_mistakes_are_caught_before_tuning_starts(fleet, tmp_path):
     fleet.ensure(1)
     func, work_dir = matmul(8, 8, 8), tmp_path / "work"
