@@ -100,7 +100,9 @@ def _finish_loops(func: tirx.PrimFunc, options: Options) -> tirx.Stmt:
     body = hold_in_registers(run_passes(func, s_tir.transform.StmtSimplify()).body)
     body = prefetch_panels(body, {func.params[int(i)] for i in func.attrs.get(marks.PACKED, [])})
     lanes = cpu_of(options.target).lanes(4)
-    body = join_short_rows(spread_over_lanes(peel_tails(body)), lanes)
+    body = spread_over_lanes(peel_tails(body))
+    if not has_narrow_floats(func):  # Those must stay single numbers until they are widened.
+        body = join_short_rows(body, lanes)
     body = compute_in_float32(cut_nested_expansions(hold_bindings(body)), func.params)
     body = transpose_in_registers(select_for_truth(body))
     body = use_dot_products(body, lanes, options.portable)

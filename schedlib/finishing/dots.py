@@ -86,7 +86,8 @@ def use_dot_products(body: tirx.Stmt, lanes: int, portable: bool) -> tirx.Stmt:
 
 
 def _of_groups(dot: Dot, sums: ir.Expr, lanes: int, portable: bool) -> ir.Expr | None:
-    if not dot.kernel.emit or not dot.is_laid_out:
+    are_bits = all("int" in dtype_of(load) for load in dot.operands)
+    if not dot.kernel.emit or not dot.is_laid_out or not are_bits:
         return None
     (strip, panel), group = dot.operands, dot.kernel.group
     right = _resized(dot.run(panel, dot.count * group), lanes * group)
