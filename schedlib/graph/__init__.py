@@ -30,7 +30,7 @@ def prepare(mod: ir.IRModule, target: Target, precision: str = "float32") -> ir.
         return mod.clone()
     try:
         with target, without_idle_warnings():
-            return _lower(_rewritten(simplify(mod), *_precision_rules(target, precision)))
+            return _lower(_rewritten(simplify(mod), *_precision_rules(mod, target, precision)))
     except TVM_ERRORS as error:
         raise SchedlibError(f"TVM cannot lower this module: {summarize(error)}") from error
 
@@ -72,9 +72,10 @@ def _is_legalized(name: str, op: ir.Op) -> bool:
     )
 
 
-def _precision_rules(target: Target, precision: str) -> list[GraphRewrite]:
+def _precision_rules(mod: ir.IRModule, target: Target, precision: str) -> list[GraphRewrite]:
     """A GPU's sums are widened as its kernels are finished."""
-    rules: list[GraphRewrite] = [sum_in_float32] if is_cpu(target) else []
+    has_halves = any("float16" in type_of(call) for call in _calls(mod))
+    rules: list[GraphRewrite] = [sum_in_float32] if is_cpu(target) and has_halves else []
     if precision == "bfloat16":
         rules.append(in_bfloat16(not is_cpu(target) or multiplies_bfloat16(cpu_of(target))))
     return rules

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,12 +29,17 @@ class Graph:
     """What a rule may ask and do. The operands of the value that it sees are already rewritten."""
 
     def __init__(self, mod: ir.IRModule, builder: relax.BlockBuilder, func: relax.Function):
-        self.mod, self.builder = mod, builder
-        self._readers: dict[ir.Var, list[str]] = defaultdict(list)
-        for binding in find(func.body, relax.Binding):
-            for var in find(binding.value, ir.Var):
-                self._readers[var].append(op_name(binding.value))
+        self.mod, self.builder, self._func = mod, builder, func
         self.binding: ir.Var | None = None  # the variable whose value is being rewritten
+
+    @cached_property
+    def _readers(self) -> dict[ir.Var, list[str]]:
+        """Most rules never ask, and on a large model this walk costs more than they do."""
+        readers: dict[ir.Var, list[str]] = defaultdict(list)
+        for binding in find(self._func.body, relax.Binding):
+            for var in find(binding.value, ir.Var):
+                readers[var].append(op_name(binding.value))
+        return readers
 
     def readers(self) -> list[str]:
         """The operator of each use of the value at hand."""

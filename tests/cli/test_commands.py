@@ -105,3 +105,17 @@ def test_demo(schedlib):
     output = schedlib("demo", "--time-budget", 12)
     for part in ("unscheduled", "built-in", "tune, own", "load_tuning", "All answers match"):
         assert part in output
+
+
+def test_the_quantizers_modes(schedlib, model):
+    np.savez("data.npz", x=np.random.default_rng(0).standard_normal((2, 30), np.float32))
+    weights = ("--quantize", "weights", "--nbit-weight", 4, "--group-size", 16)
+    assert "Error of the outputs" in schedlib(
+        "compile", "m.onnx", *weights, "--calibration", "data.npz"
+    )
+    assert "matches no layer" in schedlib(
+        "compile", "m.onnx", "--quantize", "dynamic", "--skip", "a", status=1
+    )
+    assert "--smoothing needs --quantize" in schedlib(
+        "compile", "m.onnx", "--smoothing", 0.5, status=1
+    )

@@ -105,3 +105,17 @@ def test_a_cube_of_negative_numbers():
     n, x = Net(3, 21), np.linspace(-4, 4, 63, dtype="float32").reshape(3, 21)
     got = run_model(schedlib.compile(schedlib.from_onnx(n.model(n("Pow", "x", 3.0)))), x)
     np.testing.assert_allclose(got, x**3, 1e-6)
+
+
+def test_nested_tuple_parameters():
+    builder, tensor = tvm.relax.BlockBuilder(), tvm.relax.TensorType((3, 4), "float32")
+    x = tvm.relax.Var("x", tvm.relax.TupleType([tensor, tvm.relax.TupleType([tensor, tensor])]))
+    with builder.function("main", [x]):
+        inner = builder.emit(x[1])
+        builder.emit_func_output(
+            (builder.emit(x[0]) + builder.emit(inner[0])) * builder.emit(inner[1])
+        )
+    a, b, c = arrays = RNG.standard_normal((3, 3, 4), "float32")
+    first, *rest = map(tvm.runtime.tensor, arrays)
+    main = tvm.relax.VirtualMachine(schedlib.compile(builder.get()), tvm.cpu())["main"]
+    assert_close(main((first, tuple(rest))).numpy(), (a + b) * c)
