@@ -6,7 +6,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
-from schedlib.analysis.ir import dtype_of, statements
+from schedlib.analysis.ir import dtype_of, same, statements
 
 Place = Callable[..., tuple[ir.Var, list[Any]]]
 
@@ -63,3 +63,20 @@ def with_parts(block: s_tir.SBlock, **changes: Any) -> s_tir.SBlock:
 def in_root_block(body: tirx.Stmt, scratch: Sequence[ir.Var] = ()) -> tirx.Stmt:
     """Schedules, and Relax's analyses, expect one."""
     return s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", body, None, [*scratch]))
+
+
+def with_stage(
+    func: tirx.PrimFunc, position: int, inner: tirx.PrimFunc, buffers: Sequence[ir.Var]
+) -> tirx.PrimFunc:
+    """`func` with one stage replaced by those of `inner`, whose parameters stand for `buffers`.
+
+    Where `inner` takes another shape, so does the result.
+    """
+    pairs = dict(zip(buffers, inner.params, strict=True))
+    reshaped = {old: new for old, new in pairs.items() if not same(old.ty.shape, new.ty.shape)}
+    root = func.body.block
+    stages = substitute(inner.body, {pairs[old]: old for old in pairs.keys() - reshaped}).block
+    nests = statements(root.body)
+    nests[position] = stages.body
+    body = in_root_block(sequence(nests), [*root.alloc_buffers, *stages.alloc_buffers])
+    return tirx.PrimFunc([reshaped.get(p, p) for p in func.params], body, func.ret_type, func.attrs)

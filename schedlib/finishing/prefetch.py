@@ -14,6 +14,7 @@ from schedlib.base import marks
 from schedlib.finishing.loops import map_children, with_body
 
 _LINE_BYTES = 64
+_STREAM_AHEAD_BYTES = 8192  # A quarter of this was slower than not asking at all, on Zen 4.
 _READ, _INTO_L2, _DATA = 0, 2, 1
 
 
@@ -42,8 +43,6 @@ def _hints(load: ir.TensorLoad, loops: list[tirx.For]) -> list[tirx.Stmt]:
     panels = math.prod(loop.extent.value for loop in loops if loop.loop_var in variables(panel))
     block_bytes = panels * math.prod(map(int, buffer.ty.shape[1:])) * bytes_of(dtype_of(buffer))
     share = -(-block_bytes // math.prod(extents))
-    if share > _LINE_BYTES:
-        return []  # So little is computed that memory sets the pace, whatever is asked of it.
     step = constant_like(panel, 0)
     for loop, extent in zip(loops, extents, strict=True):
         step = step * extent + loop.loop_var
@@ -51,12 +50,15 @@ def _hints(load: ir.TensorLoad, loops: list[tirx.For]) -> list[tirx.Stmt]:
     first = substitute(panel, {var: constant_like(var, 0) for var in inner})
     start = tirx.address_of(tirx.BufferLoad(buffer, [first, *[0] * (len(load.indices) - 1)]))
 
-    def fetch(offset: ir.Expr) -> tirx.Stmt:
+    def fetch(offset: ir.Expr, ahead: int = block_bytes) -> tirx.Stmt:
         # A prefetch never faults, so the last task may look past the end.
-        address = tirx.handle_add_byte_offset(start, offset + block_bytes)
+        address = tirx.handle_add_byte_offset(start, offset + ahead)
         call = tirx.call_llvm_intrin("void", "llvm.prefetch", address, _READ, _INTO_L2, _DATA)
         return tirx.Evaluate(call)
 
+    if share > _LINE_BYTES:  # Memory sets the pace, so the weights are streamed.
+        lines = range(0, share, _LINE_BYTES)
+        return [fetch(step * share + line, _STREAM_AHEAD_BYTES) for line in lines]
     if (exists := _strip_exists(loops)) is None:
         return [fetch(step * share)]
     # A short input has fewer strips, so each of its steps asks for more.

@@ -1,6 +1,7 @@
 """Other ways to compute what `prepare` emits, which itself may never change."""
 
 from schedlib.forms.offset import OFFSET_CONV, OFFSET_DENSE
+from schedlib.forms.whole_groups import WHOLE_GROUPS
 from schedlib.forms.winograd import WINOGRAD
 
-FORMS = {form.name: form for form in (WINOGRAD, OFFSET_DENSE, OFFSET_CONV)}
+FORMS = {form.name: form for form in (WINOGRAD, OFFSET_DENSE, OFFSET_CONV, WHOLE_GROUPS)}

@@ -20,8 +20,8 @@ from tvm import ir, te, tirx
 from tvm.target import Target
 
 from schedlib.analysis.affine import Affine
-from schedlib.analysis.edits import in_root_block, sequence, substitute
-from schedlib.analysis.ir import find, statements, static
+from schedlib.analysis.edits import with_stage
+from schedlib.analysis.ir import find, static
 from schedlib.analysis.reductions import product_types
 from schedlib.analysis.stages import Access, Stage, read_stages
 from schedlib.base.errors import DoesNotFit
@@ -100,15 +100,7 @@ def _in_tiles(conv: Convolution) -> tirx.PrimFunc:
     image = te.placeholder(conv.image.ty.shape, "float32")
     u = te.placeholder([tirx.const(4, image.shape[0].ty.dtype)] * 2 + [*conv.weights.ty.shape[2:]])
     inner = te.create_prim_func([image, u, _convolve(image, u, conv)])
-    inner_image, inner_weights, inner_output = inner.params
-    stages = substitute(inner.body, {inner_image: conv.image, inner_output: conv.output}).block
-
-    func, root = conv.func, conv.func.body.block
-    nests = statements(root.body)
-    nests[conv.position] = stages.body
-    scratch = [*root.alloc_buffers, *stages.alloc_buffers]
-    params = [inner_weights if param.same_as(conv.weights) else param for param in func.params]
-    return tirx.PrimFunc(params, in_root_block(sequence(nests), scratch), func.ret_type, func.attrs)
+    return with_stage(conv.func, conv.position, inner, [conv.image, conv.weights, conv.output])
 
 
 def _convolve(image: te.Tensor, u: te.Tensor, conv: Convolution) -> te.Tensor:

@@ -31,6 +31,9 @@ def in_bfloat16(has_instruction: bool) -> GraphRewrite:
 
     def rewrite(graph: Graph, call: Any) -> ir.Expr | None:
         name = op_name(call)
+        if has_instruction and name == "nn.relu" and _is_residual(graph, call):
+            # The sum takes it as the convolutions do, so that only its 16 bits are stored.
+            return relax.op.astype(graph.emit(relax.op.astype(call, "bfloat16")), "float32")
         if name not in ("matmul", *CONVOLUTIONS):
             return None
         if {str(value.ty.dtype) for value in (call, *call.args)} != {"float32"}:
@@ -43,6 +46,12 @@ def in_bfloat16(has_instruction: bool) -> GraphRewrite:
         return _in_float32(call, rounded)
 
     return rewrite
+
+
+def _is_residual(graph: Graph, call: ir.Call) -> bool:
+    readers = set(graph.readers())
+    is_shared = "add" in readers and len(readers) > 1 and readers <= {"add", *CONVOLUTIONS}
+    return is_shared and str(call.ty.dtype) == "float32"
 
 
 def _convolution_gains(call: ir.Call, has_instruction: bool) -> bool:
@@ -59,6 +68,8 @@ def _rounded(graph: Graph, value: ir.Expr) -> ir.Expr:
     """Ahead of any transpose or reshape, so that the product can still fold it in."""
     if (array := constant(value)) is not None:
         return as_constant(array.astype("bfloat16"))
+    if (cast := graph.producer(value, "astype")) and str(cast.args[0].ty.dtype) == "bfloat16":
+        return cast.args[0]
     if permute := graph.producer(value, "permute_dims"):
         return graph.emit(graph.permute(_rounded(graph, permute.args[0]), axes_of(permute)))
     if reshape := graph.producer(value, "reshape"):

@@ -104,6 +104,9 @@ class TileModel:
 
     def _wastes_cache(self, tile_m: int, vectors: int) -> bool:
         variant, is_whole_row = self.variant, self.view.columns <= vectors * self.variant.lanes
+        if variant.kernel.takes_nibbles and self.view.rows == 1:
+            # Each vector goes through a block by itself, so a wide panel is read out of order.
+            return vectors * self.cpu.vector_bytes > 2 * LINE_BYTES
         if variant.windows:
             return vectors * self.cpu.vector_bytes < LINE_BYTES and not is_whole_row
         if is_whole_row and self._has_large_scalar_strips:
