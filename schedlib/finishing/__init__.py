@@ -18,6 +18,7 @@ from schedlib.base import marks
 from schedlib.base.options import Options
 from schedlib.finishing import gpu, overlap
 from schedlib.finishing.accumulators import hold_in_registers
+from schedlib.finishing.attention import with_running_softmax
 from schedlib.finishing.conditionals import select_for_truth, settle_conditionals
 from schedlib.finishing.dots import use_dot_products
 from schedlib.finishing.empty_sums import start_empty_sums
@@ -45,7 +46,7 @@ from schedlib.finishing.vector_math import call_lane_by_lane, inline_math
 from schedlib.target.cpu import cpu_of
 from schedlib.target.resolve import is_cpu
 
-_LOOP_MARKS = (marks.TILE, marks.LANES, marks.COLLAPSE)
+_LOOP_MARKS = (marks.TILE, marks.LANES, marks.COLLAPSE, marks.WRITTEN)
 
 
 def finish(
@@ -55,6 +56,7 @@ def finish(
     original: tirx.PrimFunc | None = None,
 ) -> tirx.PrimFunc:
     """`original` is the function before its schedule. If its arguments may overlap, calls check."""
+    func = with_running_softmax(func)
     func, target = _mended(overlap.read_earlier_in_place(func)), options.target
     func = _for_cpu(func, options, constants) if is_cpu(target) else gpu.finish(func, options)
     if original is not None and overlap.may_overlap(original):

@@ -6,6 +6,7 @@ from tvm.target import Target
 from schedlib.analysis.ir import find, op_name
 from schedlib.base.errors import TVM_ERRORS, SchedlibError, summarize
 from schedlib.base.terminal import without_idle_warnings
+from schedlib.graph.attention import share_grouped_keys
 from schedlib.graph.batches import join_batches
 from schedlib.graph.folding import fold_batch_norm, simplify_views, unstack
 from schedlib.graph.fusion import fuse
@@ -82,6 +83,8 @@ def _precision_rules(mod: ir.IRModule, target: Target, precision: str) -> list[G
 
 
 def _lower(mod: ir.IRModule) -> ir.IRModule:
+    if any(op_name(call).startswith("nn.attention") for call in _calls(mod)):
+        mod = _rewritten(mod, share_grouped_keys)
     mod = _rewritten(
         mod, channels_last, simplify_views, fold_output_transpose, fold_input_transposes
     )

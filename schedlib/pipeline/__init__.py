@@ -19,6 +19,7 @@ from schedlib.graph.chains import merge_calls
 from schedlib.graph.fusion import has_product
 from schedlib.pipeline.fallbacks import Finished, finish_or_fall_back
 from schedlib.pipeline.forms import alternatives, if_faster
+from schedlib.pipeline.graphs import choose_graph
 from schedlib.pipeline.library import build_library
 from schedlib.pipeline.modules import select, unscheduled_only, with_functions
 from schedlib.pipeline.outcomes import Loader, Outcome, Subject, by_default
@@ -31,10 +32,10 @@ class Pipeline:
     """A prepared module, and what each of its functions is to get. It warns once, at the end."""
 
     def __init__(self, mod: ir.IRModule, options: Options, work_dir: WorkDir | None = None):
-        """With `work_dir`, a quantized model is prepared in the way that its records are for."""
+        """With `work_dir`, the graph takes the form that its records are for."""
         self.options = options
         self.schedulers = find_schedulers(options.schedule, options.target, options.pinned)
-        self.mod = _prepared(mod, options, work_dir)
+        self.mod = choose_graph(mod, options, self.schedulers, work_dir)
         for name, func in select(self.mod, None).items():
             check_shapes(name, func)
         self.calls, constants = count_calls(self.mod)
@@ -142,21 +143,3 @@ class Pipeline:
     def _assembled(self, finished: Mapping[str, Finished]) -> ir.IRModule:
         mod = with_constants_ready(self.mod, finished)
         return with_functions(mod, {name: f.hoisted.func for name, f in finished.items()})
-
-
-def _prepared(mod: ir.IRModule, options: Options, work_dir: WorkDir | None) -> ir.IRModule:
-    """In integers, unless a work dir knows the model only as it is written."""
-    target, key = options.target, target_key(options.target)
-    integers = graph.with_integer_products(mod, target)
-    preferred = graph.prepare(integers, target, options.precision)
-    if integers is mod or work_dir is None:
-        return preferred
-
-    def tuned_share(prepared: ir.IRModule) -> float:
-        products = [func for func in prim_funcs(prepared).values() if has_product(func)]
-        found = [any(work_dir.records_for(f, key) for f in (p, canonical(p))) for p in products]
-        return sum(found) / max(len(found), 1)
-
-    if tuned_share(preferred) == 1:
-        return preferred
-    return max(preferred, graph.prepare(mod, target, options.precision), key=tuned_share)

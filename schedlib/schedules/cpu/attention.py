@@ -1,0 +1,298 @@
+"""The loop nest of fused attention, in which the matrix of scores never exists.
+
+    for batch, block of queries in parallel:    # with their sums, they stay in L2
+        for block of keys:
+            find how far each strip sees        # past that, a mask hides every key
+            pack those keys and their values    # which stay in L2
+            for strip of tile_m queries:        # whose scores stay in L1
+                S = Q ⊗ K                       # in register tiles
+                peak′ = max(peak, score(S))
+                P = exp(score(S) − peak′),  fade = exp(peak − peak′)
+                total = total·fade + ΣP
+                sums = sums·fade + P ⊗ V        # in register tiles
+        output = sums / total
+
+No primitive can derive a running softmax. So the trace only notes the sizes, and the finishing
+step calls for this nest.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from tvm import ir, tirx
+
+from schedlib.analysis.attention import Attention, Index
+from schedlib.analysis.edits import sequence, substitute
+from schedlib.analysis.ir import find, static, variables
+from schedlib.base import marks
+from schedlib.schedules.cpu.writing import Writer, ceil_div, real
+
+# A key is hidden if its score is below the first whatever its product, which is within ± the
+# second. It is passed over only in a row with a score above the third, so that its weight is 0.
+_HIDDEN, _ANY_PRODUCT, _SEEN = -1e30, 1e22, -1e29
+_LOWEST = tirx.min_value("float32")
+
+
+class AttentionTiling(msgspec.Struct, frozen=True):
+    """Stored in traces, so it is part of the work dir format."""
+
+    lanes: int
+    tile_m: int  # queries in a strip
+    tile_vectors: int  # in a row of a register tile
+    block_queries: int  # a multiple of `tile_m`
+    block_keys: int  # a multiple of `lanes`
+    parallel: bool
+
+
+def attention_loops(view: Attention, tiling: AttentionTiling) -> tirx.Stmt:
+    w = Writer(tiling.lanes)
+    blocks = ceil_div(_wide(view.row.extent), tiling.block_queries)
+    tasks = math.prod((_wide(axis.extent) for axis in view.batch), start=blocks)
+    kind = tirx.ForKind.PARALLEL if tiling.parallel else tirx.ForKind.SERIAL
+    with w.loop(tasks, kind, marks.WRITTEN) as task:
+        block, rest, place = w.name(task % blocks), task // blocks, {}
+        for axis in reversed(view.batch):
+            place[axis.var], rest = w.name(rest % _wide(axis.extent)), rest // _wide(axis.extent)
+        if view.may_hide_keys:  # Under a causal mask, the first and the last make an even pair.
+            block = w.name(tirx.Select(block % 2 == 0, block // 2, blocks - 1 - block // 2))
+        _Task(w, view, tiling, place, w.name(block * tiling.block_queries)).run()
+    return sequence(w.statements)
+
+
+class _Task:
+    """One block of queries, from `first`."""
+
+    def __init__(
+        self, w: Writer, view: Attention, tiling: AttentionTiling, place: dict[Any, Any], first: Any
+    ):
+        self.w, self.view, self.tiling, self.place, self.first = w, view, tiling, place, first
+        lanes, rows, keys = tiling.lanes, tiling.block_queries, tiling.block_keys
+        self.depth, self.channels = int(view.depth.extent), int(view.channel.extent)
+        self.width = ceil_div(self.channels, lanes) * lanes
+        self.rows = w.name(tirx.min(_wide(view.row.extent) - first, rows))
+        self.queries = w.scratch("queries", rows, self.depth)
+        # The spare step keeps neighbouring vectors of keys out of one set of the cache.
+        self.keys = w.scratch("keys", keys // lanes, self.depth + 1, lanes)
+        self.values = w.scratch("values", keys, self.width)
+        self.scores = w.scratch("scores", tiling.tile_m, keys + lanes)
+        self.sums = w.scratch("sums", rows, self.width)
+        self.peak, self.total = w.scratch("peak", rows), w.scratch("total", rows, lanes)
+        self.fade = w.scratch("fade", tiling.tile_m)
+
+    def run(self) -> None:
+        w, tile_m, block_keys = self.w, self.tiling.tile_m, self.tiling.block_keys
+        length, strips = _wide(self.view.column.extent), ceil_div(self.rows, tile_m)
+        reach = w.scratch("reach", self.tiling.block_queries // tile_m + 1, dtype="int64")
+        self._start()
+        with w.loop(ceil_div(length, block_keys)) as block:
+            start = w.name(block * block_keys)
+            count = w.name(tirx.min(length - start, block_keys))
+            w.store(reach[strips], 0)
+            with w.loop(strips) as strip:
+                w.store(reach[strip], count)
+                if self.view.may_hide_keys:
+                    self._shorten(reach[strip], *self._strip(strip), start)
+                w.store(reach[strips], tirx.max(reach[strips], reach[strip]))
+            self._pack(start, w.name(reach[strips]))
+            with w.loop(strips) as strip:
+                (top, height), seen = self._strip(strip), w.name(reach[strip])
+                with w.when(seen > 0):
+                    self._in_tiles(height, lambda m, down: self._score(top, m, down, seen))
+                    self._weigh(top, height, start, seen)
+                    self._in_tiles(height, lambda m, down: self._mix(top, m, down, seen))
+        self._finish()
+
+    # The steps, in order.
+
+    def _start(self) -> None:
+        w, view = self.w, self.view
+        with w.loop(self.rows) as r:
+            for k in w.vectors(self.depth):
+                w.store(self.queries[r, k], self._at(view.query, row=r, depth=k))
+            for c in w.vectors(self.width):
+                w.store(self.sums[r, c], 0)
+            for lane in w.vectors(w.lanes):
+                w.store(self.total[r, lane], 0)
+            w.store(self.peak[r], _LOWEST)
+
+    def _shorten(self, reach: Any, top: Any, height: Any, start: Any) -> None:
+        """Drop the vectors of keys at a block's end that every row of a strip may pass over."""
+        w, count = self.w, self.w.name(reach)
+        with w.when(self._extreme(tirx.Max, top + height - 1, start + count - 1) < real(_HIDDEN)):
+            has_seen = w.variable("has_seen", real(math.inf))
+            with w.loop(height) as r:
+                own = _greater(self._extreme(tirx.Min, top + r, start), self.peak[top + r])
+                w.store(has_seen, tirx.Select(own < has_seen, own, has_seen))
+            with w.when(has_seen > real(_SEEN)):
+                # Most often a whole block is hidden, and that takes only one fold to show.
+                with w.when(self._extreme(tirx.Max, top + height - 1, start) < real(_HIDDEN)):
+                    self._drop_if_hidden(reach, top, height, start, 0)
+                with w.loop(vectors := w.name(ceil_div(reach, w.lanes))) as back:
+                    with w.when(reach > (begin := w.name((vectors - 1 - back) * w.lanes))):
+                        with w.when(reach <= begin + w.lanes):
+                            self._drop_if_hidden(reach, top, height, start, begin)
+
+    def _drop_if_hidden(self, reach: Any, top: Any, height: Any, start: Any, begin: Any) -> None:
+        w, count = self.w, self.w.name(reach - begin)
+        shown = w.partials("shown", 0)
+        with w.loop(height) as r:
+            for j, lane in w.vectors_and_lanes(count):
+                is_hidden = self._extreme(tirx.Max, top + r, start + begin + j) < real(_HIDDEN)
+                w.store(shown[lane], tirx.Select(is_hidden, shown[lane], real(1)))
+        with w.when(w.fold(shown, _greater) < real(1)):
+            w.store(reach, begin)
+
+    def _pack(self, start: Any, count: Any) -> None:
+        w, view, lanes = self.w, self.view, self.w.lanes
+
+        def copy(vector: Any, k: Any, lane: Any) -> None:
+            key = self._at(view.key, column=start + vector * lanes + lane, depth=k)
+            w.store(self.keys[vector, k, lane], key)
+
+        with w.loop(count // lanes) as vector:
+            if _is_contiguous(view.key, view.column):
+                with w.loop(self.depth) as k, w.vector(lanes) as lane:
+                    copy(vector, k, lane)
+            else:
+                for k, lane in w.squares(self.depth, lanes):
+                    copy(vector, k, lane)
+        with w.when(count % lanes > 0), w.loop(self.depth) as k:
+            with w.vector(lanes) as lane:
+                w.store(self.keys[count // lanes, k, lane], 0)
+            with w.loop(count % lanes) as lane:
+                copy(count // lanes, k, lane)
+        with w.loop(count) as j:
+            if self.width > self.channels:
+                with w.vector(lanes) as lane:
+                    w.store(self.values[j, self.width - lanes + lane], 0)
+            for c in w.vectors(self.channels):
+                w.store(self.values[j, c], self._at(view.value, column=start + j, channel=c))
+
+    def _score(self, top: Any, rows: int, down: Any, count: Any) -> None:
+        w, wide = self.w, self.tiling.tile_vectors
+
+        def tile(first: Any, vectors: int) -> None:
+            sums = w.registers("products", rows, vectors, w.lanes)
+            with w.tile(rows, vectors) as at:
+                w.store(sums[at], 0)
+            with w.loop(self.depth) as k, w.tile(rows, vectors) as (r, v, lane):
+                term = self.queries[top + down + r, k] * self.keys[first + v, k, lane]
+                w.store(sums[r, v, lane], sums[r, v, lane] + term)
+            with w.tile(rows, vectors) as (r, v, lane):
+                w.store(self.scores[down + r, (first + v) * w.lanes + lane], sums[r, v, lane])
+
+        vectors = w.name(ceil_div(count, w.lanes))
+        with w.loop(vectors // wide) as panel:
+            tile(panel * wide, wide)
+        with w.loop(vectors % wide) as rest:
+            tile(vectors // wide * wide + rest, 1)
+
+    def _weigh(self, top: Any, height: Any, start: Any, count: Any) -> None:
+        """A NaN need not reach the peak, since it reaches the total by itself."""
+        w, view, scores = self.w, self.view, self.scores
+        vectors = w.name(ceil_div(count, w.lanes))
+        with w.loop(height) as r:
+            peaks = w.partials("peaks", self.peak[top + r])
+            for j, lane in w.vectors_and_lanes(count):
+                score = self._at(view.score, row=top + r, column=start + j)
+                w.store(scores[r, j], substitute(score, {view.product: scores[r, j]}))
+                w.store(peaks[lane], _greater(peaks[lane], scores[r, j]))
+            with w.loop(vectors * w.lanes - count) as j:
+                w.store(scores[r, count + j], -math.inf)
+            peak = w.fold(peaks, _greater)
+            w.store(self.fade[r], tirx.exp(self.peak[top + r] - peak))
+            w.store(self.peak[top + r], peak)
+        with w.loop(height) as r:
+            peak, fade = w.name(self.peak[top + r]), w.name(self.fade[r])
+            totals = w.partials("totals", 0)
+            with w.loop(vectors) as v, w.vector(w.lanes) as lane:
+                weight = scores[r, v * w.lanes + lane]
+                w.store(weight, tirx.exp(weight - peak))
+                w.store(totals[lane], totals[lane] + weight)
+            with w.vector(w.lanes) as lane:
+                w.store(self.total[top + r, lane], self.total[top + r, lane] * fade + totals[lane])
+
+    def _mix(self, top: Any, rows: int, down: Any, count: Any) -> None:
+        w, wide = self.w, self.tiling.tile_vectors
+
+        def tile(first: Any, vectors: int) -> None:
+            sums = w.registers("mixed", rows, vectors, w.lanes)
+
+            def kept(r: Any, v: Any, lane: Any) -> Any:
+                return self.sums[top + down + r, (first + v) * w.lanes + lane]
+
+            with w.tile(rows, vectors) as at:
+                w.store(sums[at], kept(*at) * self.fade[down + at[0]])
+            with w.loop(count) as j, w.tile(rows, vectors) as (r, v, lane):
+                term = self.scores[down + r, j] * self.values[j, (first + v) * w.lanes + lane]
+                w.store(sums[r, v, lane], sums[r, v, lane] + term)
+            with w.tile(rows, vectors) as at:
+                w.store(kept(*at), sums[at])
+
+        panels, rest = divmod(self.width // w.lanes, wide)
+        if panels:
+            with w.loop(panels) as panel:
+                tile(panel * wide, wide)
+        if rest:
+            tile(panels * wide, rest)
+
+    def _finish(self) -> None:
+        w, view = self.w, self.view
+        with w.loop(self.rows) as r:
+            totals = w.partials("totals", 0)
+            with w.vector(w.lanes) as lane:
+                w.store(totals[lane], self.total[r, lane])
+            total = w.fold(totals, tirx.Add)
+            # The peak's own weight is 1, so a total is 0 only if nothing was seen.
+            is_empty = tirx.Or(tirx.isnan(total), total < real(0.5))
+            is_empty = is_empty if view.zeroes_nan_rows else total < real(0.5)
+            share = w.name(real(1) / total)
+            for c in w.vectors(self.channels):
+                mixed = self.sums[r, c] * share
+                mixed = tirx.Select(is_empty, real(0), mixed) if view.zeroes_empty_rows else mixed
+                w.add(substitute(self._at(view.output, row=r, channel=c), {view.mixed: mixed}))
+
+    # What the steps share.
+
+    def _strip(self, strip: Any) -> tuple[Any, Any]:
+        """(its first row, its height)"""
+        top = self.w.name(strip * self.tiling.tile_m)
+        return top, self.w.name(tirx.min(self.rows - top, self.tiling.tile_m))
+
+    def _in_tiles(self, height: Any, step: Callable[[int, Any], None]) -> None:
+        """`step` takes a tile's height and its first row. A short strip goes row by row."""
+        w, tile_m, length = self.w, self.tiling.tile_m, static(self.view.row.extent)
+        with w.when(height == tile_m):
+            step(tile_m, 0)
+        if length is None or length % tile_m:
+            with w.when(height < tile_m):
+                if length is None:
+                    with w.loop(height) as r:
+                        step(1, r)
+                else:
+                    step(length % tile_m, 0)
+
+    def _extreme(self, kind: type, row: Any, column: Any) -> Any:
+        """The greatest or the least that a score can be."""
+        score = self._at(self.view.score, row=row, column=column)
+        a, b = (substitute(score, {self.view.product: real(s * _ANY_PRODUCT)}) for s in (1, -1))
+        return tirx.Select(a < b, *((b, a) if kind is tirx.Max else (a, b)))
+
+    def _at(self, expr: Any, **indices: Any) -> Any:
+        indices |= {"row": self.first + indices["row"]} if "row" in indices else {}
+        place = self.place | {getattr(self.view, name).var: i for name, i in indices.items()}
+        return substitute(expr, {var: _wide(i).astype(var.ty.dtype) for var, i in place.items()})
+
+
+def _greater(a: Any, b: Any) -> Any:
+    return tirx.Select(a < b, b, a)
+
+
+def _wide(extent: Any) -> Any:
+    return tirx.const(extent, "int64") if isinstance(extent, int) else extent.astype("int64")
+
+
+def _is_contiguous(operand: ir.Expr, along: Index) -> bool:
+    return any(along.var in variables(load.indices[-1:]) for load in find(operand, ir.TensorLoad))

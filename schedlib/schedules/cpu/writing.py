@@ -1,0 +1,131 @@
+"""Writing plain loops statement by statement, for a nest that no primitive can derive."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tvm import ir, tirx
+
+from schedlib.analysis.edits import sequence
+from schedlib.analysis.ir import dtype_of, static
+
+_SQUARE = 8  # the widest that the finishing step transposes in registers
+
+
+def real(value: float) -> ir.Expr:
+    return tirx.const(value, "float32")
+
+
+def ceil_div(total: Any, part: int) -> Any:
+    return (total + (part - 1)) // part
+
+
+class Writer:
+    """Its loops count in int64. A `for` over one of its methods runs once for each piece."""
+
+    def __init__(self, lanes: int):
+        self.lanes = lanes
+        self.statements: list[tirx.Stmt] = []
+
+    def add(self, stmt: tirx.Stmt) -> None:
+        self.statements.append(stmt)
+
+    def store(self, element: ir.TensorLoad, value: Any) -> None:
+        is_number = isinstance(value, int | float)
+        value = tirx.const(value, dtype_of(element)) if is_number else value
+        self.add(tirx.BufferStore(element.source, value, element.indices))
+
+    def name(self, value: ir.Expr) -> ir.Expr:
+        """The value as it is now, worked out once."""
+        if static(value) is not None:
+            return value
+        if "int" in dtype_of(value) and not isinstance(value, ir.TensorLoad):
+            # TVM would write its definition into every proof, and take half a minute over them.
+            cell = self.scratch("cell", 1, dtype=dtype_of(value), scope="local")
+            self.store(cell[0], value)
+            value = cell[0]
+        self.add(tirx.Bind(var := ir.Var("x", value.ty), value))
+        return var
+
+    def scratch(self, name: str, *shape: int, dtype: str = "float32", scope: str = "global") -> Any:
+        extents = [tirx.const(extent, "int64") for extent in shape]
+        self.add(tirx.AllocBuffer(buffer := tirx.decl_buffer(extents, dtype, name, scope=scope)))
+        return buffer
+
+    def registers(self, name: str, *shape: int) -> Any:
+        return self.scratch(name, *shape, scope="local")
+
+    def variable(self, name: str, start: ir.Expr) -> ir.TensorLoad:
+        self.store(element := self.registers(name, 1)[0], start)
+        return element
+
+    def partials(self, name: str, start: Any) -> Any:
+        """A vector that keeps a partial result in each lane."""
+        vector = self.registers(name, self.lanes)
+        with self.vector(self.lanes) as lane:
+            self.store(vector[lane], start)
+        return vector
+
+    def fold(self, partials: Any, combine: Callable[[Any, Any], ir.Expr]) -> ir.Expr:
+        for half in (self.lanes >> shift for shift in range(1, self.lanes.bit_length())):
+            with self.vector(half) as lane:
+                self.store(partials[lane], combine(partials[lane], partials[lane + half]))
+        return self.name(partials[0])
+
+    @contextmanager
+    def when(self, condition: ir.Expr) -> Iterator[None]:
+        outside, self.statements = self.statements, []
+        yield
+        self.statements = [*outside, tirx.IfThenElse(condition, sequence(self.statements), None)]
+
+    @contextmanager
+    def loop(
+        self, extent: Any, kind: tirx.ForKind = tirx.ForKind.SERIAL, *notes: str
+    ) -> Iterator[Any]:
+        extent = tirx.const(extent, "int64") if isinstance(extent, int) else extent
+        outside, self.statements, var = self.statements, [], ir.Var("i", "int64")
+        yield var
+        body, zero = sequence(self.statements), tirx.const(0, "int64")
+        loop = tirx.For(var, zero, extent, kind, body, None, dict.fromkeys(notes, 1))
+        self.statements = [*outside, loop]
+
+    def vector(self, lanes: int) -> Any:
+        return self.loop(lanes, tirx.ForKind.VECTORIZED)
+
+    @contextmanager
+    def tile(self, rows: int, vectors: int) -> Iterator[tuple[Any, Any, Any]]:
+        """(row, vector, lane), unrolled so that a tile stays in registers."""
+        with (
+            self.loop(rows, tirx.ForKind.UNROLLED) as row,
+            self.loop(vectors, tirx.ForKind.UNROLLED) as vector,
+            self.vector(self.lanes) as lane,
+        ):
+            yield row, vector, lane
+
+    def vectors(self, extent: Any) -> Iterator[Any]:
+        return (index for index, _ in self.vectors_and_lanes(extent))
+
+    def vectors_and_lanes(self, extent: Any) -> Iterator[tuple[Any, Any]]:
+        """Whole vectors, and then the rest."""
+        whole, rest = extent // self.lanes, extent % self.lanes
+        is_known = isinstance(extent, int)
+        if not is_known or whole:
+            with self.loop(whole) as step, self.vector(self.lanes) as lane:
+                yield step * self.lanes + lane, lane
+        if not is_known or rest:
+            with (self.vector if is_known else self.loop)(rest) as lane:
+                # A lane that is known only at run time would take a vector out of its register.
+                yield lane + whole * self.lanes, lane if is_known else 0
+
+    def squares(self, rows: int, columns: int) -> Iterator[tuple[Any, Any]]:
+        """(row, column) of a copy that transposes. `columns` is a power of two."""
+        side = min(columns, _SQUARE)
+        for first, count, height in ((0, rows // side, side), (rows - rows % side, rows % side, 1)):
+            if count:
+                with (
+                    self.loop(columns // side) as across,
+                    self.loop(count) as down,
+                    self.loop(height, tirx.ForKind.UNROLLED) as row,
+                    self.vector(side) as lane,
+                ):
+                    yield down * height + row + first, across * side + lane
