@@ -7,7 +7,7 @@ import socket
 
 import numpy as np
 import tvm
-from tvm import te
+from tvm import ir, relax, te
 
 import schedlib
 from schedlib.analysis.ir import find
@@ -193,3 +193,15 @@ def half_matmul(m, n, k, dtype, is_turned=False):
 
     func = te.create_prim_func([a, b, te.compute((m, n), element)])
     return func, lambda x, w: np.float64(x) @ np.float64(w.T if is_turned else w)
+
+
+def relax_model(build, *arrays, open_axes=None):
+    """`open_axes` maps each extent that is to stay open to its symbol's name."""
+    symbols = {n: ir.Var(name, "int64") for n, name in (open_axes or {}).items()}
+    types = [relax.TensorType([symbols.get(n, n) for n in x.shape], str(x.dtype)) for x in arrays]
+    params, builder = [relax.Var(f"x{i}", ty) for i, ty in enumerate(types)], relax.BlockBuilder()
+    with builder.function("main", params):
+        with builder.dataflow():
+            result = builder.emit_output(build(*params))
+        builder.emit_func_output(result)
+    return builder.get()

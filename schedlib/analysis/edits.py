@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tvm_ffi
-from tvm import ir, s_tir, tirx
+from tvm import ir, s_tir, sym, tirx
 
 from schedlib.analysis.ir import dtype_of, same, statements
 
@@ -41,6 +41,27 @@ def move_accesses(node: Any, places: Mapping[ir.Var, Place]) -> Any:
         return tirx.BufferStore(buffer, access.value, indices)
 
     return rewrite(node, (ir.TensorLoad, tirx.BufferStore), move)
+
+
+def with_buffer_moved(
+    func: tirx.PrimFunc, old: ir.Var, new: ir.Var, place: Callable[[list[Any]], list[Any]]
+) -> tirx.PrimFunc:
+    """`func` with a parameter's elements in another buffer. `place` may reorder and shift indices."""
+
+    def move(region: tirx.BufferRegion) -> tirx.BufferRegion:
+        if not region.source.same_as(old):
+            return region
+        starts = place([span.min for span in region.region])
+        ends = place([span.min + span.extent for span in region.region])
+        sizes = [sym.Analyzer().simplify(b - a) for a, b in zip(starts, ends, strict=True)]
+        return tirx.BufferRegion(new, [*map(ir.Range.from_min_extent, starts, sizes)])
+
+    def declare(block: s_tir.SBlock) -> s_tir.SBlock:
+        return with_parts(block, reads=[*map(move, block.reads)], writes=[*map(move, block.writes)])
+
+    body = move_accesses(func.body, {old: lambda *at: (new, place(list(at)))})
+    params = [new if param.same_as(old) else param for param in func.params]
+    return tirx.PrimFunc(params, rewrite(body, s_tir.SBlock, declare), func.ret_type, func.attrs)
 
 
 def constant_like(expr: ir.Expr, value: float) -> ir.Expr:

@@ -1,24 +1,12 @@
 import numpy as np
 import pytest
-from support import TARGETS, assert_close, check, pick, random_array, run_model, seeds
-from tvm import ir, relax, te, tirx, topi
+from support import TARGETS, assert_close, check, pick, random_array, relax_model, run_model, seeds
+from tvm import relax, te, tirx, topi
 
 import schedlib
 
 op = relax.op
 LOWEST = np.finfo("float32").min
-
-
-def model(build, *arrays, open_axes=None):
-    """`open_axes` maps each extent that is to stay open to its symbol's name."""
-    symbols = {n: ir.Var(name, "int64") for n, name in (open_axes or {}).items()}
-    types = [relax.TensorType([symbols.get(n, n) for n in x.shape], str(x.dtype)) for x in arrays]
-    params, builder = [relax.Var(f"x{i}", ty) for i, ty in enumerate(types)], relax.BlockBuilder()
-    with builder.function("main", params):
-        with builder.dataflow():
-            result = builder.emit_output(build(*params))
-        builder.emit_func_output(result)
-    return builder.get()
 
 
 def reference(q, k, v, change=lambda scores: scores, scale=None):
@@ -62,7 +50,7 @@ def test_the_operator_with_any_sizes_and_knobs(seed):
     bias = [random_array(rng, (2, q.shape[2], queries, keys))] if seed % 2 else []
     corner = [None, "TopLeft", "BottomRight"][seed % 3]
     seen = np.tri(queries, keys, {None: keys, "TopLeft": 0}.get(corner, keys - queries), bool)
-    mod = model(lambda *x: op.nn.attention(*x, causal_mask=corner), q, k, v, *bias)
+    mod = relax_model(lambda *x: op.nn.attention(*x, causal_mask=corner), q, k, v, *bias)
     knobs = {"block_queries": int(rng.integers(1, 40)), "block_keys": int(rng.integers(1, 60))}
     if seed % 3 == 0:
         knobs |= {"tile_m": int(rng.integers(1, 6)), "tile_n": pick(rng, [1, 24, 40])}
@@ -74,7 +62,7 @@ def test_the_operator_with_any_sizes_and_knobs(seed):
 def test_one_library_serves_every_length(build):
     rng, open_axes = np.random.default_rng(0), {2: "batch", 7: "queries", 11: "keys"}
     attend = chain if build == "chain" else op.nn.attention
-    mod = model(attend, *operands(rng, 7, 11), open_axes=open_axes)
+    mod = relax_model(attend, *operands(rng, 7, 11), open_axes=open_axes)
     loaded = schedlib.load(schedlib.compile(fused(mod, block_keys=32, block_queries=16)))
     for batch, queries, keys in [(1, 1, 1), (1, 1, 70), (3, 37, 16), (2, 13, 33), (1, 0, 5)]:
         q, k, v = operands(rng, queries, keys, batch=batch)
@@ -112,7 +100,7 @@ def test_masks_and_wholly_masked_rows(filler, is_boolean, is_guarded):
     def given(seen):
         return seen if is_boolean else np.where(seen, np.float32(0), filler)
 
-    mod = fused(model(attend, q, k, v, given(next(masks(75, 83)))), block_keys=32)
+    mod = fused(relax_model(attend, q, k, v, given(next(masks(75, 83)))), block_keys=32)
     loaded = schedlib.load(schedlib.compile(mod))
     for seen in masks(75, 83):
         wanted = reference(q, k, v, lambda scores, seen=seen: np.where(seen, scores, filler))
@@ -123,7 +111,7 @@ def test_masks_and_wholly_masked_rows(filler, is_boolean, is_guarded):
 
 def test_hidden_keys_are_never_read():
     q, k, v = operands(np.random.default_rng(0), 12, 200)
-    mod = fused(model(lambda *x: op.nn.attention(*x, causal_mask="TopLeft"), q, k, v))
+    mod = fused(relax_model(lambda *x: op.nn.attention(*x, causal_mask="TopLeft"), q, k, v))
     wanted = reference(q, k, v, lambda scores: np.where(np.tri(12, 200), scores, -np.inf))
     k[:, 16:], v[:, 16:] = np.nan, np.nan
     assert_close(run_model(mod, q, k, v), wanted)
@@ -133,13 +121,13 @@ def test_large_scores_and_nan():
     q, k, v = operands(np.random.default_rng(0), 9, 70)
     q, k = np.round(q * 8), np.round(k * 8)  # so that the scores are exact
     q[0, 3, 1, 2], k[1, 50, 2, 0] = np.nan, np.nan
-    mod = model(lambda *x: op.nn.attention(*x, scale=tirx.FloatImm("float32", 1)), q, k, v)
+    mod = relax_model(lambda *x: op.nn.attention(*x, scale=tirx.FloatImm("float32", 1)), q, k, v)
     assert_close(run_model(fused(mod, block_keys=16), q, k, v), reference(q, k, v, scale=1))
 
 
 def test_one_attention_feeds_another():
     q, k, v = operands(np.random.default_rng(0), 9, 30, channels=20)
-    mod = schedlib.apply_schedule(model(lambda q, k, v: chain(chain(q, k, v), k, v), q, k, v))
+    mod = schedlib.apply_schedule(relax_model(lambda q, k, v: chain(chain(q, k, v), k, v), q, k, v))
     assert all("block_keys" in row.knobs for row in schedlib.explain(mod))
     assert_close(run_model(mod, q, k, v), reference(reference(q, k, v), k, v))
 
@@ -153,7 +141,7 @@ def test_weights_that_are_also_an_output_stay_in_memory():
         mixed = chain(*x, after=lambda weights: kept.append(builder.emit(weights)) or kept[0])
         return relax.Tuple([mixed, kept[0]])
 
-    mod = schedlib.apply_schedule(model(attend, q, k, v))
+    mod = schedlib.apply_schedule(relax_model(attend, q, k, v))
     assert not any("block_keys" in row.knobs for row in schedlib.explain(mod))
     assert_close(run_model(mod, q, k, v)[0], reference(q, k, v))
 

@@ -1,0 +1,201 @@
+"""Leaving a tensor as it lies, where the graph would transpose it only to transpose it back.
+
+A transpose's result is offered to its readers in its source's layout. Reshapes and elementwise
+functions, such as a resize, pass the offer on. A function whose vectors run along the offered
+layout takes it, and what made the other layout is then dead. If none does, nothing changes.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from tvm import ir, relax, s_tir, tirx, topi
+
+from schedlib.analysis.affine import Affine
+from schedlib.analysis.contraction import innermost_axis
+from schedlib.analysis.edits import with_buffer_moved
+from schedlib.analysis.ir import dtype_of, op_name, same, static
+from schedlib.analysis.reductions import slides
+from schedlib.analysis.stages import Access, Axis, Stage, volume
+from schedlib.graph.regions import open_stages
+from schedlib.graph.reshapes import axis_groups
+from schedlib.graph.rewriter import Graph, rewrite_graph, shape_of
+from schedlib.rules.recipe import new_schedule
+from schedlib.schedules.program import Program, function_of
+
+Order = tuple[int, ...]  # a tensor's axes, as they lie in memory
+
+
+@dataclass(frozen=True)
+class Offer:
+    tensor: ir.Expr
+    order: Order
+
+
+def keep_layouts(mod: ir.IRModule) -> ir.IRModule:
+    offers: dict[Any, Offer] = {}
+    taken: list[ir.Expr] = []
+    kernel_of = cache(lambda name: Kernel(mod[name]))
+
+    def visit(graph: Graph, call: Any) -> ir.Expr | None:
+        result, offer = None, None
+        if op_name(call) == "reshape" and call.args[0] in offers and shape_of(call) is not None:
+            offer = _reshaped(graph, offers[call.args[0]], shape_of(call.args[0]), shape_of(call))
+        elif op_name(call) == "call_tir" and len(call.args) == 2 and shape_of(call) is not None:
+            is_open = isinstance(call.args[1], ir.Tuple) and stages_of(call.args[0].name_hint)
+            given = (
+                {i: offers[x] for i, x in enumerate(call.args[1].fields) if x in offers}
+                if is_open
+                else {}
+            )
+            if is_open and (given or _may_turn(is_open)):
+                result, offer = _called(graph, call, kernel_of(call.args[0].name_hint), given)
+        if offer and _is_in_order(offer.order, shape_of(call)):
+            result = graph.emit(graph.reshape(offer.tensor, shape_of(call)))
+        elif offer and isinstance(graph.binding, relax.DataflowVar):
+            offers[graph.binding] = offer
+        taken.extend([] if result is None else [result])
+        return result
+
+    stages_of = cache(lambda name: open_stages(mod[name]))
+    if not any(_may_turn(stages_of(variable.name_hint)) for variable in mod.get_global_vars()):
+        return mod
+    changed = rewrite_graph(mod, visit)
+    return changed if taken else mod
+
+
+class Kernel:
+    """A function of one output, as its schedule will read it."""
+
+    def __init__(self, func: tirx.PrimFunc):
+        program = Program(new_schedule(func))
+        self.func, self.stages = function_of(program.sch), program.stages
+        self.func = self.func.without_attr("global_symbol")
+        self.last = program.producers[self.func.params[-1]]
+        self.variant = cache(self._variant)
+
+    def transposition(self) -> tuple[int, Order] | None:
+        """If that is all that it does: the operand, and the output's axis for each of its axes."""
+        stage, value = self.last, getattr(self.last.block.body, "value", None)
+        if len(self.stages) > 1 or not isinstance(value, ir.TensorLoad) or stage.is_reduction:
+            return None
+        (read, *others), (write,) = stage.reads, stage.writes
+        if others or not read.is_plain or read.axes != write.axes:
+            return None
+        pairs = {read.dimensions(axis)[0]: write.dimensions(axis)[0] for axis in write.axes}
+        old, new = read.buffer.ty.shape, write.buffer.ty.shape
+        if len(old) != len(new) or not all(same(old[a], new[b]) for a, b in pairs.items()):
+            return None
+        units = iter(sorted(set(range(len(new))) - set(pairs.values())))
+        order = tuple(pairs[d] if d in pairs else next(units) for d in range(len(old)))
+        is_whole = all(static(old[d]) == 1 for d in range(len(old)) if d not in pairs)
+        return (self._position(read), order) if is_whole else None
+
+    def leading_axis(self, offers: dict[int, Offer]) -> Axis | None:
+        """Along which its largest input is contiguous, unless the output is too."""
+        stage = self.last
+        if stage.is_reduction or not stage.spatial or not stage.reads:
+            return None
+        read = max(stage.reads, key=lambda r: (volume(r.axes), self._position(r) in offers))
+        offer = offers.get(self._position(read))
+        axes = [axis for axis in stage.spatial if _runs_along(read, offer and offer.order, axis)]
+        return None if not axes or innermost_axis(stage.writes[0]) in axes else axes[0]
+
+    def suited(self, offers: dict[int, Offer], along: Axis | None) -> dict[int, Offer]:
+        """Those that every stage would read in vectors, if the last one's ran `along` an axis."""
+
+        def suits(stage: Stage, read: Access, order: Order) -> bool:
+            if stage.reduced:
+                axis = stage.reduced[-1]
+                return not slides(stage, read) and _runs_along(read, order, axis)
+            own = along if along and stage is self.last else None
+            return bool(stage.spatial) and _runs_along(
+                read, order, own or innermost_axis(stage.writes[0])
+            )
+
+        reads = [(stage, read) for stage in self.stages for read in stage.reads]
+        return {
+            position: offer
+            for position, offer in offers.items()
+            if all(suits(s, r, offer.order) for s, r in reads if self._position(r) == position)
+        }
+
+    def _variant(self, orders: tuple[tuple[int, Order], ...]) -> tirx.PrimFunc:
+        func = self.func
+        for position, order in orders:
+            old = func.params[position]
+            shape = [old.ty.shape[d] for d in order]
+            new = tirx.decl_buffer(shape, dtype_of(old), old.name, layout=None)
+            func = with_buffer_moved(func, old, new, lambda at, order=order: [at[d] for d in order])
+        return s_tir.renew_defs(func)
+
+    def _position(self, read: Access) -> int:
+        return next((i for i, p in enumerate(self.func.params) if p.same_as(read.buffer)), -1)
+
+
+def _called(
+    graph: Graph, call: Any, kernel: Kernel, offers: dict[int, Offer]
+) -> tuple[ir.Expr | None, Offer | None]:
+    """A better way to get a call's result, and that result in another layout."""
+    operands, shape = list(call.args[1].fields), shape_of(call) or []
+    plain = tuple(range(len(shape)))
+    if moved := kernel.transposition():
+        source = offers.get(moved[0], Offer(operands[moved[0]], plain))
+        offer = Offer(source.tensor, tuple(moved[1][d] for d in source.order))
+        return _in_order(graph, offer) if offers else None, offer
+
+    def on(chosen: dict[int, Offer], order: Order) -> ir.Expr:
+        orders = [(position, offer.order) for position, offer in chosen.items()]
+        func = kernel.variant((*orders, (len(operands), order)))
+        callee = graph.builder.add_func(func, f"{call.args[0].name_hint}_turned")
+        given = [chosen[i].tensor if i in chosen else x for i, x in enumerate(operands)]
+        return relax.call_tir(
+            callee, given, relax.TensorType([shape[d] for d in order], call.ty.dtype)
+        )
+
+    if along := kernel.leading_axis(offers):
+        (last,) = kernel.last.writes[0].dimensions(along)
+        order = (*(d for d in plain if d != last), last)
+        offer = Offer(graph.emit(on(kernel.suited(offers, along), order)), order)
+        # Nothing heavy is computed twice, once for each layout.
+        is_heavy = any(stage.is_reduction for stage in kernel.stages)
+        return _in_order(graph, offer) if is_heavy else None, offer
+    return on(chosen, plain) if (chosen := kernel.suited(offers, None)) else None, None
+
+
+def _reshaped(graph: Graph, offer: Offer, old: Any, new: Any) -> Offer | None:
+    """Only axes that lie together can be merged."""
+    stored = [d for d in offer.order if static(old[d]) != 1]
+    groups = axis_groups(old, new)
+    if not all(a and b and stored[stored.index(a[0]) :][: len(a)] == a for a, b in groups):
+        return None
+    order = [d for _, b in sorted(groups, key=lambda g: stored.index(g[0][0])) for d in b]
+    order = [d for d in range(len(new)) if d not in order] + order
+    return Offer(graph.emit(graph.reshape(offer.tensor, [new[d] for d in order])), tuple(order))
+
+
+def _in_order(graph: Graph, offer: Offer) -> ir.Expr:
+    back = [offer.order.index(d) for d in range(len(offer.order))]
+    return graph.builder.call_te(topi.transpose, offer.tensor, back)
+
+
+def _is_in_order(order: Order, shape: Any) -> bool:
+    moving = [d for d in order if static(shape[d]) != 1]
+    return moving == sorted(moving)
+
+
+def _runs_along(read: Access, order: Order | None, axis: Axis) -> bool:
+    shape = read.buffer.ty.shape
+    moving = [d for d in order or range(len(shape)) if static(shape[d]) != 1]
+    return bool(moving) and Affine.of(read.indices[moving[-1]]).coefficient(axis.var) == 1
+
+
+def _may_turn(stages: list[Stage]) -> bool:
+    """Whether an elementwise stage reads its axes in another order than it writes them."""
+    for stage in stages:
+        for read in [] if stage.is_reduction else stage.reads:
+            axes = sorted(read.axes, key=stage.writes[0].dimensions)
+            places = [read.dimensions(axis)[-1] for axis in axes]
+            if places != sorted(places):
+                return True
+    return False

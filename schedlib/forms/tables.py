@@ -1,0 +1,107 @@
+"""A resize whose source places and weights are worked out once for each row and each column."""
+
+from functools import cache
+from typing import Any
+
+from tvm import ir, relax, s_tir, te, tirx
+from tvm_ffi import StructuralKey
+
+from schedlib.analysis.edits import rewrite, substitute, with_parts
+from schedlib.analysis.effects import OPERATIONS, may_trap
+from schedlib.analysis.ir import dtype_of, find, is_float, op_name, variables
+from schedlib.analysis.stages import Stage
+from schedlib.graph.regions import open_stages
+from schedlib.graph.rewriter import Graph, rewrite_graph
+
+
+def tabulate(mod: ir.IRModule) -> ir.IRModule:
+    """Each table is a call of its own, which becomes a constant if the sizes are known."""
+    tabulated = cache(lambda name: _with_tables(mod[name]))
+
+    def call_with_tables(graph: Graph, call: Any) -> ir.Expr | None:
+        if op_name(call) != "call_tir" or not isinstance(call.ty, relax.TensorType):
+            return None
+        if not (found := tabulated(name := call.args[0].name_hint)):
+            return None
+        operands, func = list(call.args[1].fields), mod[name]
+        sizes = _sizes(func, [*operands, call])
+        tables = [_emit_table(graph, sizes, *table) for table in found[1]]
+        callee = graph.builder.add_func(found[0], f"{name}_by_tables")
+        return relax.call_tir(callee, [*operands, *tables], call.ty)
+
+    if not any(tabulated(variable.name_hint) for variable in mod.get_global_vars()):
+        return mod
+    return relax.transform.FoldConstant()(rewrite_graph(mod, call_with_tables))
+
+
+def _with_tables(func: Any) -> tuple[tirx.PrimFunc, list[tuple[ir.Expr, ir.Var, ir.Expr]]] | None:
+    """The function, and for each table that it takes: its entries, their index and their number."""
+    stages = {stage.block: stage for stage in open_stages(func) if _resamples(stage)}
+    tables: dict[StructuralKey, tuple[ir.Var, ir.Expr, ir.Var, ir.Expr]] = {}
+
+    def look_up(block: s_tir.SBlock, stage: Stage) -> s_tir.SBlock:
+        axes, regions = {axis.var: axis for axis in stage.spatial}, {}
+        others = {v.var for v in block.iter_vars} - axes.keys()
+
+        def entry(value: ir.Expr) -> ir.Expr:
+            used = variables(value)
+            if len(used & axes.keys()) != 1 or used & others or not _is_worth_a_table(value):
+                return value
+            (var,) = used & axes.keys()
+            if (key := StructuralKey(value)) not in tables:
+                buffer = tirx.decl_buffer([axes[var].extent], dtype_of(value), "table", layout=None)
+                tables[key] = buffer, value, var, axes[var].extent
+            table = tables[key][0]
+            regions[table] = tirx.BufferRegion(table, [ir.Range.from_min_extent(var, 1)])
+            return tirx.BufferLoad(table, [var])
+
+        body = rewrite(block.body, OPERATIONS, entry, outermost_first=True)
+        return with_parts(block, body=body, reads=[*block.reads, *regions.values()])
+
+    if not stages:
+        return None
+    body = rewrite(func.body, s_tir.SBlock, lambda b: look_up(b, stages[b]) if b in stages else b)
+    *inputs, output = func.params
+    params = [*inputs, *(table[0] for table in tables.values()), output]
+    changed = s_tir.renew_defs(tirx.PrimFunc(params, body, func.ret_type, func.attrs))
+    return (changed, [table[1:] for table in tables.values()]) if tables else None
+
+
+def _resamples(stage: Stage) -> bool:
+    """Whether it works out in floats where to read."""
+    casts = find([read.indices for read in stage.reads], tirx.Cast)
+    is_one_store = isinstance(stage.block.body, tirx.BufferStore) and not stage.is_reduction
+    return is_one_store and any(is_float(c.value) and not find(c, ir.TensorLoad) for c in casts)
+
+
+def _is_worth_a_table(value: ir.Expr) -> bool:
+    if find(value, (ir.TensorLoad, tirx.Let)) or may_trap(value) or dtype_of(value) == "bool":
+        return False
+    return any(map(is_float, find(value, tirx.Cast)))
+
+
+def _sizes(func: tirx.PrimFunc, arguments: list[Any]) -> dict[ir.Var, ir.Expr]:
+    """What a call gives each of the function's symbols."""
+    sizes = {}
+    for param, given in zip(func.params, arguments, strict=True):
+        is_buffer = tirx.is_buffer_var(param)
+        pairs = (
+            zip(param.ty.shape, given.ty.shape.values, strict=True)
+            if is_buffer
+            else [(param, given)]
+        )
+        sizes |= {own: size for own, size in pairs if isinstance(own, ir.Var)}
+    return sizes
+
+
+def _emit_table(
+    graph: Graph, sizes: dict[ir.Var, ir.Expr], entry: ir.Expr, index: ir.Var, count: ir.Expr
+) -> ir.Expr:
+    symbols = [symbol for symbol in sizes if symbol in variables([entry, count])]
+
+    def table(given: list[ir.Expr]) -> te.Tensor:
+        own = dict(zip(symbols, given, strict=True))
+        length = substitute(count, own)
+        return te.compute([length], lambda i: substitute(entry, own | {index: i}), "table")
+
+    return graph.builder.emit_te(table, [sizes[s] for s in symbols], primfunc_name_hint="table")
