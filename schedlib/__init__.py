@@ -14,6 +14,7 @@ from schedlib.api import (
     space,
     tune,
     verify,
+    with_fixed_cache,
 )
 from schedlib.base.errors import DoesNotFit, SchedlibError, SchedlibWarning
 from schedlib.frontends.onnx import from_onnx
@@ -54,4 +55,5 @@ __all__ = [
     "space",
     "tune",
     "verify",
+    "with_fixed_cache",
 ]

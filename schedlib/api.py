@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import tvm
-from tvm import ir
+from tvm import ir, relax
 from tvm.s_tir.meta_schedule import Builder, Runner
 from tvm.s_tir.meta_schedule.space_generator import ScheduleFn
 from tvm.target import Target
@@ -15,6 +15,7 @@ from schedlib.base.errors import SchedlibError
 from schedlib.base.options import AUTO, GENERIC, Options, ScheduleLike, Selection
 from schedlib.database.work_dir import PathLike, WorkDir
 from schedlib.forms.winograd import WINOGRAD
+from schedlib.graph import key_value_cache
 from schedlib.pipeline import Pipeline
 from schedlib.pipeline.modules import ModuleLike, as_module
 from schedlib.pipeline.report import Report
@@ -49,6 +50,18 @@ def prepare(mod: ModuleLike, target: TargetLike = None) -> ir.IRModule:
     A module with no high-level operators comes back as it is.
     """
     return graph.prepare(as_module(mod), resolve_target(target))
+
+
+def with_fixed_cache(mod: ModuleLike, capacity: int) -> ir.IRModule:
+    """Give a language model's past keys and values room for `capacity` tokens, and fill it in place.
+
+    `main` gains a last input, `cache_length`: one int64 that says how many tokens they hold.
+    """
+    if not isinstance(capacity, int) or isinstance(capacity, bool) or capacity < 1:
+        raise SchedlibError(f"capacity must be a positive integer, not {capacity!r}.")
+    if "main" not in (mod := as_module(mod)) or not isinstance(mod["main"], relax.Function):
+        raise SchedlibError("with_fixed_cache needs a model: a Relax module that has a main.")
+    return key_value_cache.with_fixed_cache(mod, capacity)
 
 
 def apply_schedule(

@@ -6,3 +6,5 @@ INPUT_NAMES, OUTPUT_NAMES = "schedlib.input_names", "schedlib.output_names"
 LIMITS = "schedlib.limits"
 # Each layer that has weights, in order: [its name, the count of those weights].
 LAYERS = "schedlib.layers"
+# For each input that is updated in place: [its position, that of the output which returns it].
+IN_PLACE = "schedlib.in_place"

@@ -6,16 +6,23 @@ The calls are only merged. `FusedAttention` is the rule that then keeps the scor
 from typing import Any
 
 from tvm import ir, relax, tirx
+from tvm.s_tir import ScheduleError
+from tvm_ffi import StructuralKey
 
-from schedlib.analysis.attention import REDUCTIONS, Attention
+from schedlib.analysis.attention import REDUCTIONS
 from schedlib.analysis.ir import find
-from schedlib.analysis.stages import Stage, read_stages
+from schedlib.analysis.stages import Stage
 from schedlib.base.errors import DoesNotFit
+from schedlib.canonical import respell
 from schedlib.graph.regions import Step, Steps, merged
 from schedlib.graph.rewriter import Graph, rewrite_graph
+from schedlib.rules.cpu.attention import FusedAttention
+from schedlib.rules.recipe import new_schedule
+from schedlib.schedules.program import Program
 
 _MOST_STEPS = 12  # on the way from the scores to the output, or back from either to an operand
 Merged = tuple[tirx.PrimFunc, list[ir.Expr]]
+Known = dict[StructuralKey, bool]  # whether the rule takes a function
 
 
 def fuse_attention(mod: ir.IRModule) -> ir.IRModule:
@@ -35,7 +42,7 @@ def fuse_attention(mod: ir.IRModule) -> ir.IRModule:
 
 def _find(mod: ir.IRModule, steps: Steps) -> dict[ir.Var, Merged]:
     """From the end, so that a transpose of the output is met before what it transposes."""
-    found, taken = {}, set()
+    found, taken, known = {}, set(), Known()
     for last in reversed(steps.by_var.values()):
         is_end = last.stages and (_reductions(last) or all(map(_only_moves, last.stages)))
         if last in taken or not is_end or not isinstance(last.var.ty, relax.TensorType):
@@ -44,7 +51,7 @@ def _find(mod: ir.IRModule, steps: Steps) -> dict[ir.Var, Merged]:
             continue
         sides = {s for step in spine for x in step.operands for s in _side(steps, x, _MOST_STEPS)}
         for region in ({*spine, *sides}, set(spine)):
-            if len(region) > 1 and (fused := _if_attention(mod, region)):
+            if len(region) > 1 and (fused := _if_attention(mod, region, known)):
                 found[last.var] = fused
                 taken |= set(spine)
                 break
@@ -78,13 +85,16 @@ def _side(steps: Steps, operand: ir.Expr, room: int) -> list[Step]:
     return [step, *earlier] if earlier or step.stages else []
 
 
-def _if_attention(mod: ir.IRModule, region: set[Step]) -> Merged | None:
+def _if_attention(mod: ir.IRModule, region: set[Step], known: Known) -> Merged | None:
     func, operands = merged(mod, sorted(region, key=lambda step: step.position))
-    try:
-        view = Attention.of(read_stages(func), set(func.params))
-    except DoesNotFit:
-        return None
-    return (func, operands) if view.reads_vectors else None
+    if (key := StructuralKey(func)) not in known:
+        try:
+            program = Program(new_schedule(respell(func)))
+            FusedAttention.match(program, program.heaviest)
+            known[key] = True
+        except (DoesNotFit, ScheduleError):
+            known[key] = False
+    return (func, operands) if known[key] else None
 
 
 def _reductions(step: Step) -> int:

@@ -2,7 +2,7 @@
 
 from tvm import ir, relax, tirx
 
-from schedlib.analysis.ir import is_scheduled, prim_funcs
+from schedlib.analysis.ir import is_scheduled, prim_funcs, variables
 from schedlib.analysis.reductions import is_contraction
 from schedlib.analysis.stages import Stage, read_stages
 from schedlib.base import marks
@@ -34,7 +34,7 @@ def has_product(func: tirx.PrimFunc) -> bool:
 
 def _pattern(func: tirx.PrimFunc) -> int | None:
     """None leaves the choice to TVM."""
-    if is_scheduled(func):
+    if is_scheduled(func) or _takes_a_lone_size(func):
         return marks.OPAQUE_PATTERN
     try:
         stages = read_stages(func)
@@ -47,6 +47,12 @@ def _pattern(func: tirx.PrimFunc) -> int | None:
     if reductions and all(map(_reduces_rows, reductions)) and _keeps_rank(func):
         return _INJECTIVE
     return None
+
+
+def _takes_a_lone_size(func: tirx.PrimFunc) -> bool:
+    """One that is in none of its shapes. `FuseTIR` would declare it twice, and fail."""
+    buffers = [*filter(tirx.is_buffer_var, func.params)]
+    return bool(set(func.params) - {*buffers} - variables([b.ty.shape for b in buffers]))
 
 
 def _reduces_rows(stage: Stage) -> bool:

@@ -9,6 +9,7 @@ from functools import reduce
 from typing import Any
 
 from tvm import ir, s_tir, sym, tirx
+from tvm_ffi import StructuralKey
 
 from schedlib.analysis.edits import in_root_block, sequence, substitute
 from schedlib.analysis.effects import has_hidden_accesses
@@ -107,10 +108,10 @@ class _Slicer:
             branch = tirx.IfThenElse(stmt.condition, sequence(then), sequence(other))
             return self._assertions(stmt.condition) + ([branch] if then or other else [])
         if isinstance(stmt, tirx.For) and (inner := self._slice(stmt.body)):
-            if stmt.loop_var not in variables(inner) and not find(inner, tirx.BufferStore):
-                return [tirx.IfThenElse(stmt.extent > 0, sequence(inner), None)]
-            kind, body = tirx.ForKind.SERIAL, sequence(inner)
-            return [tirx.For(stmt.loop_var, stmt.min, stmt.extent, kind, body, step=stmt.step)]
+            if find(inner, (tirx.BufferStore, tirx.Bind, tirx.AllocBuffer, tirx.DeclBuffer)):
+                return [_around(stmt, sequence(inner))]
+            # Apart, each check is in only its own loops. LLVM takes minutes over them together.
+            return [_around(stmt, key.key) for key in dict.fromkeys(map(StructuralKey, inner))]
         return []
 
     def _assertions(self, node: Any) -> list[tirx.Stmt]:
@@ -142,6 +143,14 @@ class _Slicer:
 
     def _is_data(self, value: ir.Expr) -> bool:
         return any(tirx.is_buffer_var(v) or v in self._from_data for v in variables(value))
+
+
+def _around(loop: tirx.For, body: tirx.Stmt) -> tirx.Stmt:
+    if loop.loop_var not in variables(body) and not find(body, tirx.BufferStore):
+        return tirx.IfThenElse(loop.extent > 0, body, None)
+    var = ir.Var(loop.loop_var.name, loop.loop_var.ty)
+    body = substitute(body, {loop.loop_var: var})
+    return tirx.For(var, loop.min, loop.extent, tirx.ForKind.SERIAL, body, step=loop.step)
 
 
 def _guarded_accesses(node: Any, guards: tuple[ir.Expr, ...]) -> Iterator[tuple[Any, Any]]:

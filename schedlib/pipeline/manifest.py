@@ -30,6 +30,7 @@ class Manifest(msgspec.Struct, frozen=True):
     constant_outputs: list[int]  # These are the library's own memory.
     device_type: int
     features: list[str]
+    in_place: list[tuple[int, int]] = []  # (an input that is updated, the output that returns it)
 
 
 def with_manifest(mod: ir.IRModule, target: Target) -> ir.IRModule:
@@ -81,6 +82,7 @@ def _describe(main: relax.Function, target: Target) -> Manifest:
         constant_outputs=[i for i, (value, _) in enumerate(results) if is_constant(value)],
         device_type=int(target.get_target_device_type()),
         features=needed_features(target) if is_cpu(target) else [],
+        in_place=[(int(i), int(o)) for i, o in main.attrs.get(signature.IN_PLACE, [])],
     )
 
 

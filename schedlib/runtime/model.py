@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -122,6 +122,8 @@ def run_tensors(model: Model, arrays: Sequence[Any]) -> list[tuple[Tensor, bool]
     if (kinds := tuple([(t.shape, t.dtype) for t in tensors])) not in model._accepted:
         model._accept(tensors)
         model._accepted.add(kinds)
+    if in_place := dict(model._manifest.in_place):
+        _make_writable(tensors, arrays, in_place)
     try:
         main = model._idle.pop()
     except IndexError:
@@ -133,12 +135,24 @@ def run_tensors(model: Model, arrays: Sequence[Any]) -> list[tuple[Tensor, bool]
         raise SchedlibError(f"{summarize(error)} The inputs were: {given}.") from error
     finally:
         model._idle.append(main)
-    taken, results = {tensor.data_ptr() for tensor in tensors}, []
+    taken, results = {x.data_ptr() for i, x in enumerate(tensors) if i not in in_place}, []
     for position, tensor in enumerate([result] if isinstance(result, Tensor) else _flat(result)):
         address = tensor.data_ptr()
         results.append((tensor, address in taken or position in model._manifest.constant_outputs))
         taken.add(address)
     return results
+
+
+def _make_writable(tensors: list[Tensor], arrays: Sequence[Any], updated: Iterable[int]) -> None:
+    """Copy what is read-only, or is given twice, as one array of zeros for every cache may be."""
+    seen = set()
+    for position in updated:
+        tensor, array = tensors[position], arrays[position]
+        if tensor.data_ptr() in seen or (
+            isinstance(array, np.ndarray) and not array.flags.writeable
+        ):
+            tensors[position] = tensor.copyto(tensor.device)
+        seen.add(tensor.data_ptr())
 
 
 def _flat(result: Any) -> Iterator[Tensor]:

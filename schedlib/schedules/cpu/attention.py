@@ -12,12 +12,15 @@
                 sums = sums·fade + P ⊗ V        # in register tiles
         output = sums / total
 
+A query or two read the keys and values where they lie, with no packing.
+
 No primitive can derive a running softmax. So the trace only notes the sizes, and the finishing
 step calls for this nest.
 """
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -32,6 +35,7 @@ from schedlib.schedules.cpu.writing import Writer, ceil_div, real
 # A key is hidden if its score is below the first whatever its product, which is within ± the
 # second. It is passed over only in a row with a score above the third, so that its weight is 0.
 _HIDDEN, _ANY_PRODUCT, _SEEN = -1e30, 1e22, -1e29
+_FEW_QUERIES = 2  # As in decoding. They do not repay packing, and take inner products in place.
 _LOWEST = tirx.min_value("float32")
 
 
@@ -85,6 +89,10 @@ class _Task:
         w, tile_m, block_keys = self.w, self.tiling.tile_m, self.tiling.block_keys
         length, strips = _wide(self.view.column.extent), ceil_div(self.rows, tile_m)
         reach = w.scratch("reach", self.tiling.block_queries // tile_m + 1, dtype="int64")
+        is_direct: Any = False
+        if self.width == self.channels and _is_contiguous(self.view.key, self.view.depth):
+            is_direct = _wide(self.view.row.extent) <= _FEW_QUERIES
+        is_packed = is_direct is False or _wide(self.view.row.extent) > _FEW_QUERIES
         self._start()
         with w.loop(ceil_div(length, block_keys)) as block:
             start = w.name(block * block_keys)
@@ -95,13 +103,21 @@ class _Task:
                 if self.view.may_hide_keys:
                     self._shorten(reach[strip], *self._strip(strip), start)
                 w.store(reach[strips], tirx.max(reach[strips], reach[strip]))
-            self._pack(start, w.name(reach[strips]))
+            for _ in w.only_if(is_packed):
+                self._pack(start, w.name(reach[strips]))
             with w.loop(strips) as strip:
                 (top, height), seen = self._strip(strip), w.name(reach[strip])
                 with w.when(seen > 0):
-                    self._in_tiles(height, lambda m, down: self._score(top, m, down, seen))
+                    for _ in w.only_if(is_packed):
+                        self._in_tiles(height, partial(self._score, top, seen))
+                    for _ in w.only_if(is_direct):
+                        self._score_in_place(top, height, start, seen)
                     self._weigh(top, height, start, seen)
-                    self._in_tiles(height, lambda m, down: self._mix(top, m, down, seen))
+                    for _ in w.only_if(is_packed):
+                        self._in_tiles(height, partial(self._mix, top, seen, None))
+                    for _ in w.only_if(is_direct):
+                        with w.loop(height) as r:
+                            self._mix(top, seen, start, 1, r)
         self._finish()
 
     # The steps, in order.
@@ -170,7 +186,7 @@ class _Task:
             for c in w.vectors(self.channels):
                 w.store(self.values[j, c], self._at(view.value, column=start + j, channel=c))
 
-    def _score(self, top: Any, rows: int, down: Any, count: Any) -> None:
+    def _score(self, top: Any, count: Any, rows: int, down: Any) -> None:
         w, wide = self.w, self.tiling.tile_vectors
 
         def tile(first: Any, vectors: int) -> None:
@@ -188,6 +204,15 @@ class _Task:
             tile(panel * wide, wide)
         with w.loop(vectors % wide) as rest:
             tile(vectors // wide * wide + rest, 1)
+
+    def _score_in_place(self, top: Any, height: Any, start: Any, count: Any) -> None:
+        w = self.w
+        with w.loop(height) as r, w.loop(count) as j:
+            products = w.partials("products", 0)
+            for k, lane in w.vectors_and_lanes(self.depth):
+                key = self._at(self.view.key, column=start + j, depth=k)
+                w.store(products[lane], products[lane] + self.queries[top + r, k] * key)
+            w.store(self.scores[r, j], w.fold(products, tirx.Add))
 
     def _weigh(self, top: Any, height: Any, start: Any, count: Any) -> None:
         """A NaN need not reach the peak, since it reaches the total by itself."""
@@ -214,8 +239,14 @@ class _Task:
             with w.vector(w.lanes) as lane:
                 w.store(self.total[top + r, lane], self.total[top + r, lane] * fade + totals[lane])
 
-    def _mix(self, top: Any, rows: int, down: Any, count: Any) -> None:
+    def _mix(self, top: Any, count: Any, start: Any, rows: int, down: Any) -> None:
+        """With `start`, the values are read where they lie."""
         w, wide = self.w, self.tiling.tile_vectors
+
+        def value(j: Any, c: Any) -> Any:
+            if start is None:
+                return self.values[j, c]
+            return self._at(self.view.value, column=start + j, channel=c)
 
         def tile(first: Any, vectors: int) -> None:
             sums = w.registers("mixed", rows, vectors, w.lanes)
@@ -226,7 +257,7 @@ class _Task:
             with w.tile(rows, vectors) as at:
                 w.store(sums[at], kept(*at) * self.fade[down + at[0]])
             with w.loop(count) as j, w.tile(rows, vectors) as (r, v, lane):
-                term = self.scores[down + r, j] * self.values[j, (first + v) * w.lanes + lane]
+                term = self.scores[down + r, j] * value(j, (first + v) * w.lanes + lane)
                 w.store(sums[r, v, lane], sums[r, v, lane] + term)
             with w.tile(rows, vectors) as at:
                 w.store(kept(*at), sums[at])

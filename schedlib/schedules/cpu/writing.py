@@ -78,6 +78,15 @@ class Writer:
         yield
         self.statements = [*outside, tirx.IfThenElse(condition, sequence(self.statements), None)]
 
+    def only_if(self, condition: Any) -> Iterator[None]:
+        """Like `when`, but a condition that is known now leaves no test, or no code at all."""
+        known = condition if isinstance(condition, bool) else static(condition)
+        if known is None:
+            with self.when(condition):
+                yield
+        elif known:
+            yield
+
     @contextmanager
     def loop(
         self, extent: Any, kind: tirx.ForKind = tirx.ForKind.SERIAL, *notes: str
