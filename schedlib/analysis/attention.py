@@ -79,6 +79,10 @@ class Attention:
         # A vector evaluates both sides of a choice.
         _require(not may_trap([query, key, value, score, result]))
         _require(not has_hidden_accesses([query, key, value, score, result]))
+        # Vectors run along these, so no index may divide them.
+        inner = {column.var, depth.var, channels[-1].var}
+        for load in find([query, key, value, score, result], ir.TensorLoad):
+            _require(not any(Affine.of(i).nonlinear_variables() & inner for i in load.indices))
         return cls(
             [axis for axis in axes if axis is not row and axis is not channels[-1]],
             row,
@@ -100,15 +104,6 @@ class Attention:
     def may_hide_keys(self) -> bool:
         """Whether a score can be bounded without its product, by trying the product's extremes."""
         return self.column.var in variables(self.score) and _is_monotone(self.score, self.product)
-
-    @property
-    def reads_vectors(self) -> bool:
-        """Whether no index divides an axis that vectors run along."""
-        inner = {self.column.var, self.depth.var, self.channel.var}
-        parts = [self.query, self.key, self.value, self.score, self.output]
-        accesses = find(parts, (ir.TensorLoad, tirx.BufferStore))
-        indices = [index for access in accesses for index in access.indices]
-        return not any(Affine.of(index).nonlinear_variables() & inner for index in indices)
 
 
 def _require(condition: bool) -> None:

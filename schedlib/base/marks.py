@@ -11,6 +11,8 @@ LANES = "schedlib.lanes"
 RESUMES = "schedlib.resumes"
 # On the innermost reduction loop: the name of the dot-product instruction that it stands for.
 DOT = "schedlib.dot"
+# On an innermost loop with conditions on its index: cut it where they change, into such vectors.
+PIECES = "schedlib.pieces"
 # On a parallel loop and those just inside it: they are shared among threads as one loop.
 COLLAPSE = "schedlib.collapse"
 # On a loop: its body is one task, which reads one block of packed panels.
@@ -44,6 +46,8 @@ SWIZZLE = "schedlib.swizzle"
 PADDING = "schedlib.padding"
 # On the last block of a function that is attention: its blocks and tiles, as JSON.
 ATTENTION = "schedlib.attention"
+# The same, for a convolution in Winograd's form.
+WINOGRAD = "schedlib.winograd"
 # On the root block, from `space()`: a hash of the function before its schedule.
 ORIGINAL = "schedlib.original"
 # On the root block: the schedule and knobs that made this trace, as JSON.

@@ -18,7 +18,6 @@ from schedlib.base import marks
 from schedlib.base.options import Options
 from schedlib.finishing import gpu, overlap
 from schedlib.finishing.accumulators import hold_in_registers
-from schedlib.finishing.attention import with_running_softmax
 from schedlib.finishing.conditionals import select_for_truth, settle_conditionals
 from schedlib.finishing.dots import use_dot_products
 from schedlib.finishing.empty_sums import start_empty_sums
@@ -27,6 +26,7 @@ from schedlib.finishing.lanes import spread_over_lanes
 from schedlib.finishing.lowering import run_passes, to_plain_loops
 from schedlib.finishing.nans import keep_nans, rank_nans_first, spare_reducer_clamps
 from schedlib.finishing.narrow_floats import compute_in_float32, has_narrow_floats
+from schedlib.finishing.pieces import vectorize_by_piece
 from schedlib.finishing.prefetch import prefetch_panels
 from schedlib.finishing.round_trips import drop_round_trips
 from schedlib.finishing.short_rows import join_short_rows
@@ -43,6 +43,7 @@ from schedlib.finishing.temporaries import (
 )
 from schedlib.finishing.transposes import transpose_in_registers
 from schedlib.finishing.vector_math import call_lane_by_lane, inline_math
+from schedlib.finishing.written import with_written_nest
 from schedlib.target.cpu import cpu_of
 from schedlib.target.resolve import is_cpu
 
@@ -56,7 +57,7 @@ def finish(
     original: tirx.PrimFunc | None = None,
 ) -> tirx.PrimFunc:
     """`original` is the function before its schedule. If its arguments may overlap, calls check."""
-    func = with_running_softmax(func)
+    func = with_written_nest(func)
     func, target = _mended(overlap.read_earlier_in_place(func)), options.target
     func = _for_cpu(func, options, constants) if is_cpu(target) else gpu.finish(func, options)
     if original is not None and overlap.may_overlap(original):
@@ -102,7 +103,7 @@ def _finish_loops(func: tirx.PrimFunc, options: Options) -> tirx.Stmt:
     body = hold_in_registers(run_passes(func, s_tir.transform.StmtSimplify()).body)
     body = prefetch_panels(body, {func.params[int(i)] for i in func.attrs.get(marks.PACKED, [])})
     lanes = cpu_of(options.target).lanes(4)
-    body = spread_over_lanes(peel_tails(body))
+    body = spread_over_lanes(vectorize_by_piece(peel_tails(body)))
     if not has_narrow_floats(func):  # Those must stay single numbers until they are widened.
         body = join_short_rows(body, lanes)
     body = compute_in_float32(cut_nested_expansions(hold_bindings(body)), func.params)

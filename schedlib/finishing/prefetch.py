@@ -56,22 +56,15 @@ def _hints(load: ir.TensorLoad, loops: list[tirx.For]) -> list[tirx.Stmt]:
         call = tirx.call_llvm_intrin("void", "llvm.prefetch", address, _READ, _INTO_L2, _DATA)
         return tirx.Evaluate(call)
 
-    def stream(step_bytes: int) -> list[tirx.Stmt]:
-        lines = range(0, step_bytes, _LINE_BYTES)
-        return [fetch(step * step_bytes + line, _STREAM_AHEAD_BYTES) for line in lines]
-
-    if share > _LINE_BYTES:  # Memory sets the pace.
-        return stream(share)
+    if share > _LINE_BYTES:  # Memory sets the pace, so the weights are streamed.
+        lines = range(0, share, _LINE_BYTES)
+        return [fetch(step * share + line, _STREAM_AHEAD_BYTES) for line in lines]
     if (exists := _strip_exists(loops)) is None:
         return [fetch(step * share)]
-    # A short input has fewer strips, so each of its steps asks for more. A lone one streams.
-    strips, whole = (
-        tirx.max(tirx.min(exists.b, extents[0]), 1),
-        -(-block_bytes // math.prod(extents[1:])),
-    )
-    pace = tirx.min((whole + strips - 1) // strips, _LINE_BYTES)
-    hint = tirx.IfThenElse(strips > 1, fetch(step * pace), sequence(stream(whole)))
-    return [tirx.IfThenElse(exists, hint, None)]
+    # A short input has fewer strips, so each of its steps asks for more. A lone one asks nothing.
+    strips = tirx.max(tirx.min(exists.b, extents[0]), 1)
+    pace = tirx.min((share * extents[0] + strips - 1) // strips, _LINE_BYTES)
+    return [tirx.IfThenElse(exists, tirx.IfThenElse(strips > 1, fetch(step * pace), None), None)]
 
 
 def _strip_exists(loops: list[tirx.For]) -> tirx.LT | None:

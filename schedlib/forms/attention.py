@@ -6,19 +6,15 @@ The calls are only merged. `FusedAttention` is the rule that then keeps the scor
 from typing import Any
 
 from tvm import ir, relax, tirx
-from tvm.s_tir import ScheduleError
 from tvm_ffi import StructuralKey
 
-from schedlib.analysis.attention import REDUCTIONS
+from schedlib.analysis.attention import REDUCTIONS, Attention
 from schedlib.analysis.ir import find
-from schedlib.analysis.stages import Stage
+from schedlib.analysis.stages import Stage, read_stages
 from schedlib.base.errors import DoesNotFit
 from schedlib.canonical import respell
 from schedlib.graph.regions import Step, Steps, merged
 from schedlib.graph.rewriter import Graph, rewrite_graph
-from schedlib.rules.cpu.attention import FusedAttention
-from schedlib.rules.recipe import new_schedule
-from schedlib.schedules.program import Program
 
 _MOST_STEPS = 12  # on the way from the scores to the output, or back from either to an operand
 Merged = tuple[tirx.PrimFunc, list[ir.Expr]]
@@ -89,10 +85,9 @@ def _if_attention(mod: ir.IRModule, region: set[Step], known: Known) -> Merged |
     func, operands = merged(mod, sorted(region, key=lambda step: step.position))
     if (key := StructuralKey(func)) not in known:
         try:
-            program = Program(new_schedule(respell(func)))
-            FusedAttention.match(program, program.heaviest)
-            known[key] = True
-        except (DoesNotFit, ScheduleError):
+            spelled = respell(func)
+            known[key] = bool(Attention.of(read_stages(spelled), set(spelled.params)))
+        except DoesNotFit:
             known[key] = False
     return (func, operands) if known[key] else None
 

@@ -9,6 +9,7 @@ from schedlib.analysis.edits import rewrite
 from schedlib.base.options import Options
 from schedlib.base.terminal import without_idle_warnings
 from schedlib.graph.rewriter import is_constant
+from schedlib.pipeline.concatenations import concatenate_in_place
 from schedlib.pipeline.index_checks import with_index_checks
 from schedlib.pipeline.manifest import with_manifest
 from schedlib.pipeline.modules import with_functions
@@ -22,7 +23,7 @@ def build_library(
     """`originals` are its functions as they were before their schedules."""
     if is_cpu(options.target):
         checked = {name: with_index_checks(mod[name], func) for name, func in originals.items()}
-        mod = with_functions(mod, checked)
+        mod = concatenate_in_place(with_functions(mod, checked), originals, options)
     mod = _without_empty_constants(with_manifest(mod, options.target))
     with without_idle_warnings():
         return build_module(mod, options.target, options.vector_math)

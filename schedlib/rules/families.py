@@ -15,6 +15,7 @@ from schedlib.rules import cpu, gpu
 from schedlib.rules.rule import Rule
 from schedlib.schedules.knobs import Domain, Knobs, for_stage
 from schedlib.schedules.program import Program
+from schedlib.target.cpu import cpu_of
 from schedlib.target.gpu import GPU_KINDS
 
 FAMILIES = {
@@ -39,6 +40,8 @@ def apply_family(sch: Schedule, knobs: Knobs, wanted: str | None, plainly: bool 
     """Schedule a function and return its family's name. With `wanted`, decline other families."""
     if (rules := RULES.get(knobs.target.kind.name)) is None:
         raise DoesNotFit(f"there are no built-in schedules for {knobs.target.kind.name} targets")
+    if wanted in (None, "dense") and not plainly and _apply_whole(sch, knobs):
+        return "dense"
     program = Program(sch, inline=not plainly)
     found = families_of(program.heaviest) if program.stages else ("elementwise",)
     if wanted is not None and wanted not in found:
@@ -50,8 +53,26 @@ def apply_family(sch: Schedule, knobs: Knobs, wanted: str | None, plainly: bool 
 
 def family_knobs(target: Target, family: str | None) -> dict[str, Domain]:
     """The knobs of one family on a target, or of all."""
-    rules = [r for r in RULES.get(target.kind.name, cpu.RULES) if family in (None, *r.families)]
+    whole = () if target.kind.name in GPU_KINDS else cpu.WHOLE_FUNCTION_RULES
+    rules = [*whole, *RULES.get(target.kind.name, cpu.RULES)]
+    rules = [rule for rule in rules if family in (None, *rule.families)]
     return {name: domain for rule in rules for name, domain in rule.domains().items()}
+
+
+def _apply_whole(sch: Schedule, knobs: Knobs) -> bool:
+    """Whether a rule has taken the whole function."""
+    if knobs.target.kind.name in GPU_KINDS:
+        return False
+    program = Program(sch, inline=False)
+    for rule in cpu.WHOLE_FUNCTION_RULES:
+        try:
+            view = rule.match_function(program, cpu_of(knobs.target))
+        except DoesNotFit as reason:
+            logging.getLogger(__name__).debug("%s: %s", rule.__name__, reason)
+        else:
+            rule(program, view, knobs).apply()
+            return True
+    return False
 
 
 def _apply_rules(rules: Sequence[type[Rule[Any]]], program: Program, knobs: Knobs) -> None:

@@ -112,3 +112,17 @@ def test_the_faster_measured_form_is_compiled(always, tmp_path, capsys):
         result, rows = converted(mod, work_dir=tmp_path)
         assert bool(rows) == taken
         assert_close(run_model(result, x), reference(model, x)[0])
+
+
+@pytest.mark.parametrize("seed", seeds(4))
+def test_in_blocks_with_odd_edges_and_a_residual(always, seed):
+    rng, target = np.random.default_rng(seed), TARGETS[seed % len(TARGETS)]
+    n = Net(1 + seed % 2, pick(rng, [3, 16, 21]), 35 + seed // 2, 37 + seed % 2)
+    outs = pick(rng, [16, 48, 80])
+    y = n("Conv", "x", n.weight(outs, n.shape[1], 3, 3), n.weight(outs), pads=[1] * 4)
+    model = n.model(n("Relu", n("Add", y, n("Conv", "x", n.weight(outs, n.shape[1], 1, 1)))))
+    model = convolution(n.shape, outs, pads=[2, 0, 1, 1]) if seed % 3 else model
+    mod, (row,) = converted(from_onnx(model), target)
+    assert "block_tiles" in row.knobs
+    x = random_array(rng, n.shape)
+    assert_close(run_model(mod, x, target=target), reference(model, x)[0])

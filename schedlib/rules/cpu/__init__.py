@@ -3,5 +3,7 @@
 from schedlib.rules.cpu.attention import FusedAttention
 from schedlib.rules.cpu.dense import RegisterTiles
 from schedlib.rules.cpu.streaming import Elementwise, FusedRows, Plain
+from schedlib.rules.cpu.winograd import WinogradBlocks
 
-RULES = (FusedAttention, FusedRows, RegisterTiles, Elementwise, Plain)
+WHOLE_FUNCTION_RULES = (FusedAttention, WinogradBlocks)
+RULES = (FusedRows, RegisterTiles, Elementwise, Plain)

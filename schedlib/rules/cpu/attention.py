@@ -7,64 +7,39 @@ import msgspec
 
 from schedlib.analysis.attention import Attention
 from schedlib.analysis.ir import static
-from schedlib.analysis.stages import Stage, nominal
+from schedlib.analysis.stages import nominal
 from schedlib.base import marks
-from schedlib.base.errors import DoesNotFit
 from schedlib.rules.cpu.costs import ceil_div
-from schedlib.rules.cpu.rule import CpuRule
+from schedlib.rules.cpu.written import FLOAT_BYTES, WrittenNest
 from schedlib.rules.rule import Sizes, knob
 from schedlib.schedules.cpu.attention import AttentionTiling
 from schedlib.schedules.program import Program
+from schedlib.target.cpu import Cpu
 
 BLOCK_KNOBS = frozenset(("block_queries", "block_keys"))  # No other rule has these.
-_FLOAT_BYTES = 4
 _L2_SHARE = 0.25  # for a block of queries with its sums, and as much for one of keys and values
 _MOST_KEYS = 512  # so that a strip's scores stay in L1
 _PACKING_ROWS = 12  # Packing a block of keys takes as long as this many queries do.
 _OPEN_BLOCK = 192  # queries, if their number is known only at run time
 
 
-class FusedAttention(CpuRule[Attention]):
-    families = ("dense", "conv")  # A reshape among its indices can look like a window.
+class FusedAttention(WrittenNest[Attention]):
+    mark, fewest_vectors = marks.ATTENTION, 2  # The tile serves the keys too.
 
     @staticmethod
-    def match(program: Program, stage: Stage) -> Attention:
-        if stage is not program.heaviest:
-            raise DoesNotFit("it takes a whole function, by its heaviest stage")
-        view = Attention.of(program.stages, program.params)
-        if not view.reads_vectors:
-            raise DoesNotFit("its operands cannot be read in vectors")
-        return view
+    def match_function(program: Program, cpu: Cpu) -> Attention:
+        return Attention.of(program.stages, program.params)
 
-    def apply(self) -> None:
-        tile_m, vectors = self.tile_m, ceil_div(self.tile_n, self.lanes)
-        tile_m = min(tile_m, static(self.view.row.extent) or tile_m)
-        tiling = AttentionTiling(
+    def tiling(self) -> msgspec.Struct:
+        tile_m = min(self.tile_m, self.most_queries)
+        return AttentionTiling(
             lanes=self.lanes,
             tile_m=tile_m,
-            tile_vectors=vectors,
+            tile_vectors=self.vectors,
             block_queries=ceil_div(min(self.block_queries, self.most_queries), tile_m) * tile_m,
             block_keys=ceil_div(min(self.block_keys, self.most_keys), self.lanes) * self.lanes,
             parallel=self.parallel,
         )
-        for stage in list(self.program.pending):
-            last = self.program.take(stage)
-        self.program.sch.annotate(last, marks.ATTENTION, msgspec.json.encode(tiling).decode())
-
-    @knob(range(1, 513))
-    def tile_n(self) -> Sizes:
-        """The two products share a tile, so it had better divide a value's channels."""
-        widest = 4 if self.cpu.registers >= 32 else 3
-        vectors = ceil_div(self.channels, self.lanes)
-        best = next((n for n in range(widest, 1, -1) if vectors % n == 0), min(widest, vectors))
-        return max(best, 2) * self.lanes, [n * self.lanes for n in range(2, widest + 1)]
-
-    @knob(range(1, 65))
-    def tile_m(self) -> Sizes:
-        vectors = ceil_div(self.tile_n, self.lanes)
-        spare = 3 if "neon" in self.cpu.features else 1 + (self.cpu.vector_bytes == 16)
-        tallest = min(max((self.cpu.registers - vectors - spare) // vectors, 1), 8)
-        return tallest, [m for m in (2, 3, 4, 5, 6, 8) if m <= tallest]
 
     @knob(int)
     def block_queries(self) -> Sizes:
@@ -87,7 +62,7 @@ class FusedAttention(CpuRule[Attention]):
 
     @knob(int)
     def block_keys(self) -> Sizes:
-        step, length = ceil_div(self.tile_n, self.lanes) * self.lanes, self.most_keys
+        step, length = self.vectors * self.lanes, self.most_keys
         most = max(min(self.fitting, _MOST_KEYS) // step, 1) * step
         even = ceil_div(ceil_div(length, ceil_div(length, most)), step) * step
         return even, [n for n in (64, 128, 256, 512, 1024) if n < length]
@@ -99,17 +74,13 @@ class FusedAttention(CpuRule[Attention]):
         return scores * (int(view.depth.extent) + self.channels) / self.lanes
 
     @cached_property
-    def lanes(self) -> int:
-        return self.cpu.lanes(_FLOAT_BYTES)
-
-    @cached_property
     def channels(self) -> int:
         return int(self.view.channel.extent)
 
     @cached_property
     def fitting(self) -> int:
         """Rows in a block, of queries or of keys, that fill its share of L2."""
-        row_bytes = (int(self.view.depth.extent) + self.channels) * _FLOAT_BYTES
+        row_bytes = (int(self.view.depth.extent) + self.channels) * FLOAT_BYTES
         return max(int(self.cpu.chip.l2_bytes * _L2_SHARE) // row_bytes, 1)
 
     @cached_property

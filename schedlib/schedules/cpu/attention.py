@@ -262,12 +262,8 @@ class _Task:
             with w.tile(rows, vectors) as at:
                 w.store(kept(*at), sums[at])
 
-        panels, rest = divmod(self.width // w.lanes, wide)
-        if panels:
-            with w.loop(panels) as panel:
-                tile(panel * wide, wide)
-        if rest:
-            tile(panels * wide, rest)
+        for first, vectors in w.panels(self.width // w.lanes, wide):
+            tile(first, vectors)
 
     def _finish(self) -> None:
         w, view = self.w, self.view

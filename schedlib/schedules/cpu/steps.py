@@ -127,9 +127,11 @@ def vectorize_map(
     others.sort(key=stage.writes[0].dimensions)
     outer = [loops[axis] for axis in others]
     if along in stage.conditioned_axes:
-        # TVM would make such a loop scalar. Left alone, LLVM vectorizes it with masked loads.
+        # TVM would make such a loop scalar. Finishing cuts it up, or else LLVM masks its loads.
         outer += [loops[across]] if across else []
         reorder(sch, *outer, loops[along])
+        if style.vectorize:
+            sch.annotate(loops[along], marks.PIECES, style.lanes)
         return outer
     return vectorize_copy(sch, style, outer, loops[along], loops[across] if across else None)
 

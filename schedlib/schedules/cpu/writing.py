@@ -126,6 +126,14 @@ class Writer:
                 # A lane that is known only at run time would take a vector out of its register.
                 yield lane + whole * self.lanes, lane if is_known else 0
 
+    def panels(self, vectors: int, wide: int) -> Iterator[tuple[Any, int]]:
+        """(first vector, how many): those of a whole register tile, and then the rest."""
+        if vectors >= wide:
+            with self.loop(vectors // wide) as panel:
+                yield panel * wide, wide
+        if vectors % wide:
+            yield vectors // wide * wide, vectors % wide
+
     def squares(self, rows: int, columns: int) -> Iterator[tuple[Any, Any]]:
         """(row, column) of a copy that transposes. `columns` is a power of two."""
         side = min(columns, _SQUARE)
