@@ -63,4 +63,6 @@ if __name__ == "__main__":
     options = parser.parse_args()
     torch.set_num_threads(thread_count())
     cases = itertools.product(options.tokens, options.depths, (False, True))
-    common.report("attention", [measure(*case) for case in cases], ["speed"], torch=torch.__version__)
+    common.report(
+        "attention", [measure(*case) for case in cases], ["speed"], torch=torch.__version__
+    )

@@ -11,15 +11,13 @@ CHART = Path(__file__).parents[1] / "docs/speed.svg"
 
 def speeds(dense, models):
     mean = dense["summary"]["untuned"]["geometric mean"]
-    rows = {f"dense, {len(dense['rows'])} shapes\nagainst OpenBLAS": mean}
-    return rows | {
-        f"{row['model']}\nagainst ONNX Runtime": row["untuned"] for row in models["rows"]
-    }
+    rows = {f"dense, {len(dense['rows'])} shapes, against OpenBLAS": mean}
+    return rows | {row["model"]: row["the faster"] for row in models["rows"]}
 
 
 def draw(rows, machine):
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "schedlib", "font.size": 9})
-    figure, axes = plt.subplots(figsize=(7, 2.6), layout="constrained")
+    figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
     bars = axes.barh(range(len(rows)), list(rows.values()), 0.6, color="#1767c0")
     axes.bar_label(bars, fmt="%.2f×", padding=3)
     axes.axvline(1, color="black", linewidth=0.8, linestyle="--")
@@ -28,7 +26,8 @@ def draw(rows, machine):
     axes.margins(x=0.1)
     model = machine["target"].partition("-mcpu=")[2].split()[0]
     axes.set_xlabel(
-        f"untuned speed over the peer's, {machine['threads']} cores of {machine['cpu']} ({model})"
+        "untuned speed; models are against the faster of ONNX Runtime and OpenVINO\n"
+        f"{machine['threads']} cores of {machine['cpu']} ({model})"
     )
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(CHART, metadata={"Date": None})

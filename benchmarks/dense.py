@@ -18,10 +18,6 @@ def measure(shape, options):
     start = time.perf_counter()
     mods = {"untuned": schedlib.apply_schedule(func, "dense", target=target)}
     apply_seconds = time.perf_counter() - start
-    if options.tune:
-        schedlib.tune(func, target, work_dir=options.work_dir, time_budget=options.tune, seed=0)
-    if options.tune or options.load:
-        mods["tuned"] = schedlib.load_tuning(func, options.work_dir, target=target, strict=True)
 
     tensors = common.random_tensors(func)
     a, b = (np.from_dlpack(tensor) for tensor in tensors[:2])  # Both sides read the same memory.
@@ -45,12 +41,9 @@ def measure(shape, options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tune", type=float, default=0, metavar="SECONDS", help="for each shape")
-    parser.add_argument("--load", action="store_true", help="use the work dir as it is")
-    parser.add_argument("--work-dir", default="work_dirs/benchmark-dense")
     parser.add_argument("--target")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--name", default="dense", help="of the results file")
     options = parser.parse_args()
     rows = [measure(shape, options) for shape in common.DENSE_SHAPES]
-    common.report(options.name, rows, ["untuned", "tuned"], options.target)
+    common.report(options.name, rows, ["untuned"], options.target)

@@ -53,7 +53,7 @@ def prepare(mod: ModuleLike, target: TargetLike = None) -> ir.IRModule:
 
 
 def with_fixed_cache(mod: ModuleLike, capacity: int) -> ir.IRModule:
-    """Give a language model's past keys and values room for `capacity` tokens, and fill it in place.
+    """Give a language model's key-value cache room for `capacity` tokens, and fill it in place.
 
     `main` gains a last input, `cache_length`: one int64 that says how many tokens they hold.
     """

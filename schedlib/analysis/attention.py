@@ -130,7 +130,8 @@ def _extent(elements: Elements, result: Any, combiner: type) -> ir.Expr:
     stage = elements.stage(result)
     step, start = stage.block.body, 0 if combiner is tirx.Add else tirx.min_value("float32").value
     _require(len(stage.reduced) == 1 and dtype_of(result) == "float32")
-    _require(isinstance(step.value, combiner) and is_own(step.value.a, step))
+    _require(type(step.value) is combiner)
+    _require(is_own(step.value.a, step))
     _require(result.source not in variables(step.value.b))
     _require(_is(stage.block.init.value, start))
     return stage.reduced[0].extent

@@ -46,7 +46,7 @@ def move_accesses(node: Any, places: Mapping[ir.Var, Place]) -> Any:
 def with_buffer_moved(
     func: tirx.PrimFunc, old: ir.Var, new: ir.Var, place: Callable[[list[Any]], list[Any]]
 ) -> tirx.PrimFunc:
-    """`func` with a parameter's elements in another buffer. `place` may reorder and shift indices."""
+    """`func` with a parameter's elements in another buffer, at reordered or shifted indices."""
 
     def move(region: tirx.BufferRegion) -> tirx.BufferRegion:
         if not region.source.same_as(old):

@@ -20,7 +20,7 @@ class Piece:
 
 
 def pieces_of(node: Any, var: ir.Var, extent: int) -> list[Piece]:
-    """None unless every such condition compares `var` with a number."""
+    """Empty unless every such condition compares `var` with a number."""
     conditions = [c.args[0] for c in find(node, ir.Call) if op_name(c) == "if_then_else"]
     tests = [test for test in find(conditions, COMPARISONS) if var in variables(test)]
     cuts, analyzer = {0, extent}, sym.Analyzer()

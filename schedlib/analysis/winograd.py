@@ -20,7 +20,11 @@ from schedlib.analysis.elements import Elements
 from schedlib.analysis.ir import dtype_of, find, same, static
 from schedlib.analysis.stages import Stage, read_stages
 from schedlib.base.errors import DoesNotFit
+from schedlib.target.cpu import Cpu
 
+PLACES = 16  # in the 4×4 patch that a tile reads
+FEWEST_TILES = 18  # in a block, to repay reading all the weights for it
+_FLOAT_BYTES = 4
 _NAMES = ["winograd_v", "winograd_m", "winograd_y"]
 
 
@@ -70,6 +74,13 @@ class Winograd:
 
 def count_tiles(shape: Sequence[int]) -> int:
     return shape[0] * ((shape[1] + 1) // 2) * ((shape[2] + 1) // 2)
+
+
+def fits_in_blocks(shape: list[int], ins: int, cpu: Cpu) -> bool:
+    """Every block reads all the weights. Large ones are better shared out among the threads."""
+    outs, tiles = shape[3], count_tiles(shape)
+    is_small = PLACES * ins * outs * _FLOAT_BYTES <= cpu.chip.l2_bytes
+    return is_small and outs % cpu.lanes(_FLOAT_BYTES) == 0 and tiles >= FEWEST_TILES * cpu.cores
 
 
 def _is_spelled_so(stages: list[Stage]) -> bool:

@@ -26,6 +26,7 @@ from schedlib.finishing.lanes import spread_over_lanes
 from schedlib.finishing.lowering import run_passes, to_plain_loops
 from schedlib.finishing.nans import keep_nans, rank_nans_first, spare_reducer_clamps
 from schedlib.finishing.narrow_floats import compute_in_float32, has_narrow_floats
+from schedlib.finishing.nests import with_written_nest
 from schedlib.finishing.pieces import vectorize_by_piece
 from schedlib.finishing.prefetch import prefetch_panels
 from schedlib.finishing.round_trips import drop_round_trips
@@ -43,7 +44,6 @@ from schedlib.finishing.temporaries import (
 )
 from schedlib.finishing.transposes import transpose_in_registers
 from schedlib.finishing.vector_math import call_lane_by_lane, inline_math
-from schedlib.finishing.written import with_written_nest
 from schedlib.target.cpu import cpu_of
 from schedlib.target.resolve import is_cpu
 

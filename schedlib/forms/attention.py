@@ -64,9 +64,11 @@ def _spine(steps: Steps, step: Step, reductions: int, room: int, has_softmax: bo
     if left == REDUCTIONS and not all(map(_only_moves, step.stages)):
         return []
     for operand in step.operands:
-        if (earlier := steps.producer(operand)) and not steps.is_shared(earlier):
-            if rest := _spine(steps, earlier, left, room - 1, has_softmax or is_softmax):
-                return [step, *rest]
+        earlier = steps.producer(operand)
+        if earlier is None or steps.is_shared(earlier):
+            continue
+        if rest := _spine(steps, earlier, left, room - 1, has_softmax or is_softmax):
+            return [step, *rest]
     return []
 
 

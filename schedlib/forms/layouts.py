@@ -6,22 +6,22 @@ layout takes it, and what made the other layout is then dead. If none does, noth
 """
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from tvm import ir, relax, s_tir, tirx, topi
 
 from schedlib.analysis.affine import Affine
 from schedlib.analysis.contraction import innermost_axis
+from schedlib.analysis.dataflow import worth_inlining
 from schedlib.analysis.edits import with_buffer_moved
-from schedlib.analysis.ir import dtype_of, op_name, same, static
+from schedlib.analysis.ir import dtype_of, op_name, prim_funcs, same, static
 from schedlib.analysis.reductions import slides
-from schedlib.analysis.stages import Access, Axis, Stage, volume
-from schedlib.graph.regions import open_stages
+from schedlib.analysis.stages import Access, Axis, Stage, read_stages, volume
+from schedlib.canonical.cover import with_provable_cover
+from schedlib.graph.regions import is_plain_call, open_stages
 from schedlib.graph.reshapes import axis_groups
 from schedlib.graph.rewriter import Graph, rewrite_graph, shape_of
-from schedlib.rules.recipe import new_schedule
-from schedlib.schedules.program import Program, function_of
 
 Order = tuple[int, ...]  # a tensor's axes, as they lie in memory
 
@@ -33,45 +33,49 @@ class Offer:
 
 
 def keep_layouts(mod: ir.IRModule) -> ir.IRModule:
-    offers: dict[Any, Offer] = {}
-    taken: list[ir.Expr] = []
-    kernel_of = cache(lambda name: Kernel(mod[name]))
+    functions = prim_funcs(mod)
+    stages = {name: own for name, func in functions.items() if (own := open_stages(func))}
+    turning = {name for name, own in stages.items() if _may_turn(own)}
+    kernel_of = cache(lambda name: Kernel(functions[name]))
+    offers: dict[ir.Expr, Offer] = {}
+    is_changed = False
 
     def visit(graph: Graph, call: Any) -> ir.Expr | None:
+        nonlocal is_changed
         result, offer = None, None
-        if op_name(call) == "reshape" and call.args[0] in offers and shape_of(call) is not None:
-            offer = _reshaped(graph, offers[call.args[0]], shape_of(call.args[0]), shape_of(call))
-        elif op_name(call) == "call_tir" and len(call.args) == 2 and shape_of(call) is not None:
-            is_open = isinstance(call.args[1], ir.Tuple) and stages_of(call.args[0].name_hint)
-            given = (
-                {i: offers[x] for i, x in enumerate(call.args[1].fields) if x in offers}
-                if is_open
-                else {}
-            )
-            if is_open and (given or _may_turn(is_open)):
-                result, offer = _called(graph, call, kernel_of(call.args[0].name_hint), given)
-        if offer and _is_in_order(offer.order, shape_of(call)):
-            result = graph.emit(graph.reshape(offer.tensor, shape_of(call)))
+        if op_name(call) not in ("reshape", "call_tir") or (shape := shape_of(call)) is None:
+            return None
+        if op_name(call) == "reshape" and call.args[0] in offers:
+            offer = _reshaped(graph, offers[call.args[0]], shape_of(call.args[0]), shape)
+        elif is_plain_call(call) and (name := call.args[0].name_hint) in stages:
+            given = {i: offers[x] for i, x in enumerate(call.args[1].fields) if x in offers}
+            if (given or name in turning) and functions[name].params[-1] in stages[name][
+                -1
+            ].outputs:
+                result, offer = _called(graph, call, kernel_of(name), given)
+        if offer and _is_in_order(offer.order, shape):
+            result = graph.emit(graph.reshape(offer.tensor, shape))
         elif offer and isinstance(graph.binding, relax.DataflowVar):
             offers[graph.binding] = offer
-        taken.extend([] if result is None else [result])
+        is_changed |= result is not None
         return result
 
-    stages_of = cache(lambda name: open_stages(mod[name]))
-    if not any(_may_turn(stages_of(variable.name_hint)) for variable in mod.get_global_vars()):
-        return mod
-    changed = rewrite_graph(mod, visit)
-    return changed if taken else mod
+    changed = rewrite_graph(mod, visit) if turning else mod
+    return changed if is_changed else mod
 
 
 class Kernel:
     """A function of one output, as its schedule will read it."""
 
     def __init__(self, func: tirx.PrimFunc):
-        program = Program(new_schedule(func))
-        self.func, self.stages = function_of(program.sch), program.stages
-        self.func = self.func.without_attr("global_symbol")
-        self.last = program.producers[self.func.params[-1]]
+        sch, stages = s_tir.Schedule(with_provable_cover(func)), read_stages(func)
+        root = sch.get_sblock(func.body.block.name_hint)
+        blocks = dict(zip(stages, sch.get_child_blocks(root), strict=True))
+        for stage in worth_inlining(stages, set(func.params)):
+            sch.compute_inline(blocks[stage])
+        self.func = sch.mod["main"].without_attr("global_symbol")
+        self.stages = read_stages(self.func)
+        self.last = self.stages[-1]
         self.variant = cache(self._variant)
 
     def transposition(self) -> tuple[int, Order] | None:
@@ -97,8 +101,8 @@ class Kernel:
         if stage.is_reduction or not stage.spatial or not stage.reads:
             return None
         read = max(stage.reads, key=lambda r: (volume(r.axes), self._position(r) in offers))
-        offer = offers.get(self._position(read))
-        axes = [axis for axis in stage.spatial if _runs_along(read, offer and offer.order, axis)]
+        order = offer.order if (offer := offers.get(self._position(read))) else None
+        axes = [axis for axis in stage.spatial if _runs_along(read, order, axis)]
         return None if not axes or innermost_axis(stage.writes[0]) in axes else axes[0]
 
     def suited(self, offers: dict[int, Offer], along: Axis | None) -> dict[int, Offer]:
@@ -126,7 +130,7 @@ class Kernel:
             old = func.params[position]
             shape = [old.ty.shape[d] for d in order]
             new = tirx.decl_buffer(shape, dtype_of(old), old.name, layout=None)
-            func = with_buffer_moved(func, old, new, lambda at, order=order: [at[d] for d in order])
+            func = with_buffer_moved(func, old, new, partial(_permuted, order))
         return s_tir.renew_defs(func)
 
     def _position(self, read: Access) -> int:
@@ -172,6 +176,10 @@ def _reshaped(graph: Graph, offer: Offer, old: Any, new: Any) -> Offer | None:
     order = [d for _, b in sorted(groups, key=lambda g: stored.index(g[0][0])) for d in b]
     order = [d for d in range(len(new)) if d not in order] + order
     return Offer(graph.emit(graph.reshape(offer.tensor, [new[d] for d in order])), tuple(order))
+
+
+def _permuted(order: Order, at: list[Any]) -> list[Any]:
+    return [at[d] for d in order]
 
 
 def _in_order(graph: Graph, offer: Offer) -> ir.Expr:

@@ -25,7 +25,6 @@ from schedlib.analysis.ir import (
     conjuncts,
     dtype_of,
     find,
-    op_name,
     same,
     statements,
     static,
@@ -33,7 +32,7 @@ from schedlib.analysis.ir import (
 )
 from schedlib.analysis.reductions import product_types
 from schedlib.analysis.stages import Stage
-from schedlib.graph.regions import open_stages
+from schedlib.graph.regions import is_plain_call, open_stages
 from schedlib.graph.rewriter import Graph, rewrite_graph
 
 
@@ -93,7 +92,7 @@ def split_by_phase(mod: ir.IRModule) -> ir.IRModule:
         return conv and (conv, *_by_phases(mod[name], conv))
 
     def split(graph: Graph, call: Any) -> ir.Expr | None:
-        if op_name(call) != "call_tir" or not (found := rewritten(name := call.args[0].name_hint)):
+        if not is_plain_call(call) or not (found := rewritten(name := call.args[0].name_hint)):
             return None
         (conv, func, position), operands = found, list(call.args[1].fields)
         operands[position : position + 1] = [
@@ -146,14 +145,14 @@ def _spans(spread: Stage, padding: Stage, conv: Stage) -> list[Span] | None:
     for d, tap in enumerate(taps, start=2):
         i, source = spread.block.body.indices[d], spreading[1].indices[d]
         j, moved = padding.block.body.indices[d], Affine.of(padded[1].indices[d])
-        stride = static(source.b) if isinstance(source, tirx.FloorDiv) else 1
+        stride = (static(source.b) or 0) if isinstance(source, tirx.FloorDiv) else 1
         extent, before = padded[1].source.ty.shape[d], -moved.constant
         is_plain = stride and tap.is_static and same(source, i // stride if stride > 1 else i)
         if not is_plain or moved != Affine({j: 1}, [], -before) or not 0 <= before < tap.size:
             return None
-        if Affine.of(image[d]) != Affine.of(out[d] + tap.var) or not analyzer_for(
-            spread.block
-        ).can_prove_equal(extent, (spreading[1].source.ty.shape[d] - 1) * stride + 1):
+        spread_out = (spreading[1].source.ty.shape[d] - 1) * stride + 1
+        is_whole = sym.Analyzer().can_prove_equal(extent, spread_out)
+        if not is_whole or Affine.of(image[d]) != Affine.of(out[d] + tap.var):
             return None
         on_grid += [i % stride == 0] if stride > 1 else []
         inside += [before <= j, j < extent + before]

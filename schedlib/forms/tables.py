@@ -8,9 +8,9 @@ from tvm_ffi import StructuralKey
 
 from schedlib.analysis.edits import rewrite, substitute, with_parts
 from schedlib.analysis.effects import OPERATIONS, may_trap
-from schedlib.analysis.ir import dtype_of, find, is_float, op_name, variables
+from schedlib.analysis.ir import dtype_of, find, is_float, variables
 from schedlib.analysis.stages import Stage
-from schedlib.graph.regions import open_stages
+from schedlib.graph.regions import is_plain_call, open_stages
 from schedlib.graph.rewriter import Graph, rewrite_graph
 
 
@@ -19,7 +19,7 @@ def tabulate(mod: ir.IRModule) -> ir.IRModule:
     tabulated = cache(lambda name: _with_tables(mod[name]))
 
     def call_with_tables(graph: Graph, call: Any) -> ir.Expr | None:
-        if op_name(call) != "call_tir" or not isinstance(call.ty, relax.TensorType):
+        if not is_plain_call(call) or not isinstance(call.ty, relax.TensorType):
             return None
         if not (found := tabulated(name := call.args[0].name_hint)):
             return None
@@ -82,7 +82,7 @@ def _is_worth_a_table(value: ir.Expr) -> bool:
 
 def _sizes(func: tirx.PrimFunc, arguments: list[Any]) -> dict[ir.Var, ir.Expr]:
     """What a call gives each of the function's symbols."""
-    sizes = {}
+    sizes: dict[ir.Var, ir.Expr] = {}
     for param, given in zip(func.params, arguments, strict=True):
         is_buffer = tirx.is_buffer_var(param)
         pairs = (

@@ -19,10 +19,9 @@ from schedlib.analysis.edits import with_stage
 from schedlib.analysis.ir import find, static
 from schedlib.analysis.reductions import product_types
 from schedlib.analysis.stages import Access, Stage, read_stages
-from schedlib.analysis.winograd import count_tiles, in_tiles
+from schedlib.analysis.winograd import count_tiles, fits_in_blocks, in_tiles
 from schedlib.base.errors import DoesNotFit
 from schedlib.forms.form import Form, Rewrite
-from schedlib.rules.cpu.winograd import fits_in_blocks
 from schedlib.target.cpu import Cpu, cpu_of
 from schedlib.target.resolve import is_cpu
 

@@ -28,10 +28,6 @@ def fuse(mod: ir.IRModule) -> ir.IRModule:
     return casts_first(mod)
 
 
-def has_product(func: tirx.PrimFunc) -> bool:
-    return _pattern(func) == _TAKES_EPILOGUE
-
-
 def _pattern(func: tirx.PrimFunc) -> int | None:
     """None leaves the choice to TVM."""
     if is_scheduled(func) or _takes_a_lone_size(func):

@@ -1,4 +1,4 @@
-"""Giving a language model's key-value cache a fixed capacity, so that a step adds to it in place."""
+"""Giving a language model's key-value cache a fixed capacity, so that it grows in place."""
 
 from typing import Any
 

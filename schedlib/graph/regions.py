@@ -44,9 +44,8 @@ class Steps:
             value, own = binding.value, []
             if not isinstance(binding, relax.VarBinding):
                 continue
-            if op_name(value) == "call_tir" and len(value.args) == 2:
-                is_plain = isinstance(value.args[1], ir.Tuple)
-                own = stages(value.args[0].name_hint) if is_plain else []
+            if is_plain_call(value):
+                own = stages(value.args[0].name_hint)
             if own or op_name(value) == "reshape" or isinstance(value, ir.TupleGetItem):
                 operands = _operands(value)
                 if all(map(_has_shapes, [binding.var, *operands])):
@@ -62,8 +61,16 @@ class Steps:
         return self._uses[step.var] > 1
 
 
+def is_plain_call(value: Any) -> bool:
+    """Of a PrimFunc of the module, on operands that are listed one by one."""
+    is_call = op_name(value) == "call_tir" and len(value.args) == 2
+    return (
+        is_call and isinstance(value.args[0], ir.GlobalVar) and isinstance(value.args[1], ir.Tuple)
+    )
+
+
 def open_stages(func: Any) -> list[Stage]:
-    """None if others may call the function, or it is not ours to change."""
+    """Empty if others may call the function, or it is not ours to change."""
     if not isinstance(func, tirx.PrimFunc) or is_scheduled(func) or "global_symbol" in func.attrs:
         return []
     try:
@@ -77,7 +84,8 @@ def merged(mod: ir.IRModule, region: Sequence[Step]) -> tuple[tirx.PrimFunc, lis
     inputs: dict[ir.Expr, ir.Var] = {}
     made: dict[ir.Var, list[ir.Var]] = {}
     numbers: dict[ir.Var, ir.Expr] = {}
-    nests, scratch = [], []
+    nests: list[tirx.Stmt] = []
+    scratch: list[ir.Var] = []
 
     def buffer_of(operand: ir.Expr) -> ir.Expr:
         if isinstance(operand.ty, ir.PrimType):

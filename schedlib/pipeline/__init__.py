@@ -12,11 +12,9 @@ from schedlib.base.errors import TVM_ERRORS, SchedlibError, summarize, warn
 from schedlib.base.options import AUTO, Options
 from schedlib.base.terminal import step
 from schedlib.base.text import some_of
-from schedlib.canonical import canonical
 from schedlib.database.work_dir import WorkDir
 from schedlib.graph.call_sites import count_calls
 from schedlib.graph.chains import merge_calls
-from schedlib.graph.fusion import has_product
 from schedlib.pipeline.fallbacks import Finished, finish_or_fall_back
 from schedlib.pipeline.forms import alternatives, if_faster
 from schedlib.pipeline.graphs import choose_graph
@@ -42,6 +40,11 @@ class Pipeline:
         self.selected = select(self.mod, options.functions)
         functions = unscheduled_only(self.selected)
         self.subjects = {name: Subject(f, constants[name], f) for name, f in functions.items()}
+        # The caller may know a prepared module's functions by name, so none of those is dropped.
+        is_lowered = not options.builds and not graph.high_level_operators(mod)
+        self._uncalled = {
+            n: f for n, f in prim_funcs(mod).items() if is_lowered and n not in self.mod
+        }
         self.outcomes: dict[str, Outcome] = {}
         self.warnings: list[str] = []
 
@@ -110,7 +113,12 @@ class Pipeline:
     def result(self) -> ir.IRModule:
         finished = self.finish()
         self.warn(finished)
-        return self._assembled(finished)
+        mod = self._assembled(finished)
+        for name, func in self._uncalled.items():
+            outcome = by_default(Subject(func, [], func), self.schedulers, self.options.target, {})
+            outcome = outcome.because("a graph form has taken its place")
+            mod[name] = finish_or_fall_back(outcome, self.options, False).hoisted.func
+        return mod
 
     @step("compiling")
     def build(self) -> tuple[tvm.runtime.Executable, ir.IRModule]:

@@ -1,12 +1,13 @@
 """Which graph a module becomes: the fastest, unless a work dir's records are for another."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
 from tvm import ir, relax, tirx
 
 from schedlib import graph
 from schedlib.analysis.ir import prim_funcs
+from schedlib.base.errors import TVM_ERRORS, summarize, warn
 from schedlib.base.options import AUTO, Options
 from schedlib.canonical import canonical
 from schedlib.database.work_dir import WorkDir
@@ -53,6 +54,16 @@ def _graphs(
     for source in [mod] if integers is mod else [integers, mod]:
         regrouped = prepared = graph.prepare(source, options.target, options.precision)
         for form in GRAPH_FORMS if is_free else ():
-            if (changed := form(regrouped)) is not regrouped:
-                regrouped = relax.transform.DeadCodeElimination()(changed)
+            regrouped = _in_form(regrouped, form)
         yield from [prepared] if regrouped is prepared else [regrouped, prepared]
+
+
+def _in_form(mod: ir.IRModule, form: Callable[[ir.IRModule], ir.IRModule]) -> ir.IRModule:
+    try:
+        changed = form(mod)
+    except TVM_ERRORS as error:
+        warn(
+            f"The model will be slower, since an error stopped {form.__name__}: {summarize(error)}"
+        )
+        return mod
+    return mod if changed is mod else relax.transform.DeadCodeElimination()(changed)

@@ -88,5 +88,15 @@ def test_a_work_dir_opens_in_the_form_that_it_was_tuned_in(tmp_path, functions):
     assert (lone_transposes(tuned) == 0) == (functions is None)
     for given in (mod, schedlib.prepare(mod)):
         loaded = schedlib.load_tuning(given, tmp_path, strict=True)
-        assert lone_transposes(loaded) == lone_transposes(tuned)
-        assert {row.origin for row in schedlib.explain(loaded)} == {"tuned"}
+        rows = [row for row in schedlib.explain(loaded) if "taken its place" not in row.reason]
+        assert {row.function for row in rows} == {row.function for row in schedlib.explain(tuned)}
+        assert {row.origin for row in rows} == {"tuned"}
+
+
+def test_a_prepared_modules_functions_all_survive():
+    x = random_array(RNG, (2, 35, 12))
+    prepared = schedlib.prepare(relax_model(tokens_and_images, x))
+    scheduled = schedlib.apply_schedule(prepared)
+    assert all(variable.name_hint in scheduled for variable in prepared.get_global_vars())
+    assert "transpose" not in scheduled["main"].script()
+    assert_close(run_model(scheduled, x), run_model(prepared, x))

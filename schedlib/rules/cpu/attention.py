@@ -9,10 +9,10 @@ from schedlib.analysis.attention import Attention
 from schedlib.analysis.ir import static
 from schedlib.analysis.stages import nominal
 from schedlib.base import marks
+from schedlib.base.tilings import AttentionTiling
 from schedlib.rules.cpu.costs import ceil_div
 from schedlib.rules.cpu.written import FLOAT_BYTES, WrittenNest
 from schedlib.rules.rule import Sizes, knob
-from schedlib.schedules.cpu.attention import AttentionTiling
 from schedlib.schedules.program import Program
 from schedlib.target.cpu import Cpu
 

@@ -4,26 +4,17 @@ from functools import cached_property
 
 import msgspec
 
-from schedlib.analysis.winograd import Winograd, count_tiles
+from schedlib.analysis.winograd import FEWEST_TILES, PLACES, Winograd, fits_in_blocks
 from schedlib.base import marks
 from schedlib.base.errors import DoesNotFit
+from schedlib.base.tilings import WinogradTiling
 from schedlib.rules.cpu.costs import ceil_div
 from schedlib.rules.cpu.written import FLOAT_BYTES, WrittenNest
 from schedlib.rules.rule import Sizes, knob
-from schedlib.schedules.cpu.winograd import WinogradTiling
 from schedlib.schedules.program import Program
 from schedlib.target.cpu import Cpu
 
-_PLACES = 16
 _L2_SHARE = 0.25  # for a block's V and M
-_FEWEST_TILES = 18  # in a block, to repay reading all the weights for it
-
-
-def fits_in_blocks(shape: list[int], ins: int, cpu: Cpu) -> bool:
-    """Every block reads all the weights. Large ones are better shared out among the threads."""
-    outs, tiles = shape[3], count_tiles(shape)
-    is_small = _PLACES * ins * outs * FLOAT_BYTES <= cpu.chip.l2_bytes
-    return is_small and outs % cpu.lanes(FLOAT_BYTES) == 0 and tiles >= _FEWEST_TILES * cpu.cores
 
 
 class WinogradBlocks(WrittenNest[Winograd]):
@@ -43,8 +34,8 @@ class WinogradBlocks(WrittenNest[Winograd]):
     @knob(int)
     def block_tiles(self) -> Sizes:
         """As many strips as fit, in equal shares for the threads."""
-        tile_bytes = _PLACES * (self.view.ins + self.channels) * FLOAT_BYTES
-        most = max(int(self.cpu.chip.l2_bytes * _L2_SHARE) // tile_bytes, _FEWEST_TILES)
+        tile_bytes = PLACES * (self.view.ins + self.channels) * FLOAT_BYTES
+        most = max(int(self.cpu.chip.l2_bytes * _L2_SHARE) // tile_bytes, FEWEST_TILES)
         strips, threads = ceil_div(self.view.tiles, self.tile_m), self.cpu.cores
         blocks = ceil_div(ceil_div(strips, ceil_div(most, self.tile_m)), threads) * threads
         return ceil_div(strips, blocks) * self.tile_m, [n * self.tile_m for n in (1, 2, 4, 8)]
@@ -54,4 +45,4 @@ class WinogradBlocks(WrittenNest[Winograd]):
         return self.view.shape[3]
 
     def cycles_per_waking(self) -> float:
-        return _PLACES * self.view.tiles * self.view.ins * self.channels / self.lanes
+        return PLACES * self.view.tiles * self.view.ins * self.channels / self.lanes

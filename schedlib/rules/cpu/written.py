@@ -1,4 +1,4 @@
-"""What the rules share that take a whole function, and leave its loop nest to the finishing step."""
+"""The base of the rules that take a whole function, and leave its loops to the finishing step."""
 
 from functools import cached_property
 from typing import ClassVar

@@ -11,8 +11,9 @@ from schedlib.analysis.ir import find
 from schedlib.analysis.stages import read_stages
 from schedlib.analysis.winograd import Winograd
 from schedlib.base import marks
-from schedlib.schedules.cpu.attention import AttentionTiling, attention_loops
-from schedlib.schedules.cpu.winograd import WinogradTiling, winograd_loops
+from schedlib.base.tilings import AttentionTiling, WinogradTiling
+from schedlib.finishing.nests.attention import attention_loops
+from schedlib.finishing.nests.winograd import winograd_loops
 
 # By mark: how the function is seen, what the mark holds, and what writes the loops.
 _NESTS: dict[str, Any] = {

@@ -14,8 +14,8 @@
 
 A query or two read the keys and values where they lie, with no packing.
 
-No primitive can derive a running softmax. So the trace only notes the sizes, and the finishing
-step calls for this nest.
+No primitive can derive a running softmax. So the trace only notes the sizes that
+`rules/cpu/attention.py` has chosen, and the nest is written here.
 """
 
 import math
@@ -23,31 +23,20 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import msgspec
 from tvm import ir, tirx
 
 from schedlib.analysis.attention import Attention, Index
 from schedlib.analysis.edits import sequence, substitute
 from schedlib.analysis.ir import find, static, variables
 from schedlib.base import marks
-from schedlib.schedules.cpu.writing import Writer, ceil_div, real
+from schedlib.base.tilings import AttentionTiling
+from schedlib.finishing.nests.writing import Writer, ceil_div, real
 
 # A key is hidden if its score is below the first whatever its product, which is within ± the
 # second. It is passed over only in a row with a score above the third, so that its weight is 0.
 _HIDDEN, _ANY_PRODUCT, _SEEN = -1e30, 1e22, -1e29
 _FEW_QUERIES = 2  # As in decoding. They do not repay packing, and take inner products in place.
 _LOWEST = tirx.min_value("float32")
-
-
-class AttentionTiling(msgspec.Struct, frozen=True):
-    """Stored in traces, so it is part of the work dir format."""
-
-    lanes: int
-    tile_m: int  # queries in a strip
-    tile_vectors: int  # in a row of a register tile
-    block_queries: int  # a multiple of `tile_m`
-    block_keys: int  # a multiple of `lanes`
-    parallel: bool
 
 
 def attention_loops(view: Attention, tiling: AttentionTiling) -> tirx.Stmt:
@@ -146,9 +135,9 @@ class _Task:
                 with w.when(self._extreme(tirx.Max, top + height - 1, start) < real(_HIDDEN)):
                     self._drop_if_hidden(reach, top, height, start, 0)
                 with w.loop(vectors := w.name(ceil_div(reach, w.lanes))) as back:
-                    with w.when(reach > (begin := w.name((vectors - 1 - back) * w.lanes))):
-                        with w.when(reach <= begin + w.lanes):
-                            self._drop_if_hidden(reach, top, height, start, begin)
+                    begin = w.name((vectors - 1 - back) * w.lanes)
+                    with w.when(tirx.And(begin < reach, reach <= begin + w.lanes)):
+                        self._drop_if_hidden(reach, top, height, start, begin)
 
     def _drop_if_hidden(self, reach: Any, top: Any, height: Any, start: Any, begin: Any) -> None:
         w, count = self.w, self.w.name(reach - begin)

@@ -7,32 +7,22 @@
         output = epilogue(M, transformed back)
 
 Stage by stage, V and M would each be four times the image. No primitive can share the terms of a
-transform, so the trace only notes the sizes, and the finishing step calls for this nest.
+transform, so the trace only notes the sizes that `rules/cpu/winograd.py` has chosen.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
 from tvm import tirx
 
 from schedlib.analysis.edits import sequence, substitute
 from schedlib.analysis.winograd import Winograd
 from schedlib.base import marks
-from schedlib.schedules.cpu.writing import Writer, ceil_div
+from schedlib.base.tilings import WinogradTiling
+from schedlib.finishing.nests.writing import Writer, ceil_div
 
 _PATCH, _TILE = 4, 2  # the sides of what a tile reads, and of what it writes
 Line = list[Any]
-
-
-class WinogradTiling(msgspec.Struct, frozen=True):
-    """Stored in traces, so it is part of the work dir format."""
-
-    lanes: int  # which divide the output's channels
-    tile_m: int
-    tile_vectors: int
-    block_tiles: int  # a multiple of `tile_m`
-    parallel: bool
 
 
 def _to_v(d: Line) -> Line:
