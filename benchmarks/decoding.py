@@ -26,14 +26,16 @@ CONTEXT, TOKENS = 256, 32
 
 def in_four_bits(path):
     if not (result := path.with_suffix(".4.onnx")).exists():
-        quantizer = MatMulNBitsQuantizer(onnx.load(path), block_size=32, is_symmetric=True, accuracy_level=4)
+        quantizer = MatMulNBitsQuantizer(
+            onnx.load(path), block_size=32, is_symmetric=True, accuracy_level=4
+        )
         quantizer.process()
         quantizer.model.save_model_to_file(str(result), use_external_data_format=True)
     return result
 
 
 def llama_cpp(original, folder, programs):
-    """Tokens a second in Q4_0, from `llama-bench`. The file has no vocabulary, which it never reads."""
+    """Tokens a second in Q4_0, from `llama-bench`. The file needs no vocabulary."""
     import gguf
 
     config, plain, small = original.config, Path(folder, "f32.gguf"), Path(folder, "q4_0.gguf")
@@ -92,7 +94,10 @@ def measure(name, four_bits, folder, programs):
         f"of {TOKENS} tokens, PyTorch's": int((wanted.numpy() == tokens).sum()),
     }
     if four_bits and programs and original.config.model_type == "llama":
-        rivals = [(time_in_turns({"ours": runs["ours"]}, 3), llama_cpp(original, folder, programs)) for _ in range(3)]
+        rivals = [
+            (time_in_turns({"ours": runs["ours"]}, 3), llama_cpp(original, folder, programs))
+            for _ in range(3)
+        ]
         row["against llama.cpp"] = median(1 / median(t["ours"]) / theirs for t, theirs in rivals)
         row["llama.cpp's tokens a second"] = median(theirs for _, theirs in rivals)
     return row
@@ -101,7 +106,9 @@ def measure(name, four_bits, folder, programs):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--keep", metavar="FOLDER", help="for the exports, which are reused")
-    parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="of its programs; needs gguf")
+    parser.add_argument(
+        "--llama-cpp", type=Path, metavar="FOLDER", help="of its programs; needs gguf"
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         cases = itertools.product(generate.MODELS, (False, True))

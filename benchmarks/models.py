@@ -39,7 +39,16 @@ BUILT_HERE = {
     "EfficientNet-B0": networks.efficientnet_b0,
     "SqueezeNet": networks.squeezenet,
 }
-EXPORTED = ("BERT", "GPT-2", "Whisper's encoder", "wav2vec 2.0", "ViT", "DETR", "U-Net", "SegFormer")
+EXPORTED = (
+    "BERT",
+    "GPT-2",
+    "Whisper's encoder",
+    "wav2vec 2.0",
+    "ViT",
+    "DETR",
+    "U-Net",
+    "SegFormer",
+)
 MODELS = BUILT_HERE | {name: exported(name) for name in EXPORTED}
 
 
@@ -77,11 +86,13 @@ def peak():
 
 def measure(name, folder, rounds, most):
     session = common.onnx_session(path := MODELS[name](folder))
-    shapes = {key: list(x.shape) for key, x in (feed := feed_for(session)).items()}
+    feed = feed_for(session)
+    shapes = {key: list(x.shape) for key, x in feed.items()}
     mod, start = schedlib.from_onnx(path, shapes), time.perf_counter()
     executable = schedlib.compile(mod)
     seconds, model = time.perf_counter() - start, schedlib.load(executable)
-    assert (error := relative_error(model.run(feed)[0], session.run(None, feed)[0])) < 1e-4, error
+    error = relative_error(model.run(feed)[0], session.run(None, feed)[0])
+    assert error < 1e-4, error
 
     (network := openvino.Core().read_model(path)).reshape(shapes)
     settings = {"INFERENCE_NUM_THREADS": common.thread_count(), "INFERENCE_PRECISION_HINT": "f32"}

@@ -61,7 +61,8 @@ def measure(label, shape, node, constant):
     )
     aligned = common.tvm.runtime.tensor(x)
     runs = {"ours": lambda: model(aligned)[0], "peer": lambda: session.run(None, {"x": x})[0]}
-    assert (error := relative_error(runs["ours"](), runs["peer"]())) < 1e-4, error
+    error = relative_error(runs["ours"](), runs["peer"]())
+    assert error < 1e-4, error
     times = time_in_turns(runs, 7, 0.03)
     row = {"operator": label, "input": "×".join(map(str, shape))}
     return row | {"ms": 1e3 * median(times["ours"]), "speed": speed_ratio(times, "ours", "peer")}

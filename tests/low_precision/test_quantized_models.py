@@ -9,12 +9,17 @@ from support import HOST, pick, run_model, seeds
 
 import schedlib
 from schedlib.analysis.ir import prim_funcs
+from schedlib.analysis.reductions import is_contraction
 from schedlib.base.options import Options
 from schedlib.graph import with_integer_products
-from schedlib.graph.fusion import has_product
+from schedlib.graph.regions import open_stages
 from schedlib.pipeline import Pipeline
 
 U8, S8 = quantization.QuantType.QUInt8, quantization.QuantType.QInt8
+
+
+def has_product(func):
+    return any(map(is_contraction, open_stages(func)))
 
 
 def random_bytes(rng, dtype, *shape):
