@@ -75,6 +75,9 @@ def _resamples(stage: Stage) -> bool:
 
 
 def _is_worth_a_table(value: ir.Expr) -> bool:
+    """An index keeps its clamp, which shows that it needs no check."""
+    if isinstance(value, tirx.Min | tirx.Max) and not is_float(value):
+        return False
     if find(value, (ir.TensorLoad, tirx.Let)) or may_trap(value) or dtype_of(value) == "bool":
         return False
     return any(map(is_float, find(value, tirx.Cast)))
