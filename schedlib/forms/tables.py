@@ -15,7 +15,7 @@ from schedlib.graph.rewriter import Graph, rewrite_graph
 
 
 def tabulate(mod: ir.IRModule) -> ir.IRModule:
-    """Each table is a call of its own, which becomes a constant if the sizes are known."""
+    """Each table is a call of its own, which is then folded into a constant."""
     tabulated = cache(lambda name: _with_tables(mod[name]))
 
     def call_with_tables(graph: Graph, call: Any) -> ir.Expr | None:
@@ -23,9 +23,7 @@ def tabulate(mod: ir.IRModule) -> ir.IRModule:
             return None
         if not (found := tabulated(name := call.args[0].name_hint)):
             return None
-        operands, func = list(call.args[1].fields), mod[name]
-        sizes = _sizes(func, [*operands, call])
-        tables = [_emit_table(graph, sizes, *table) for table in found[1]]
+        operands, tables = list(call.args[1].fields), [_emit_table(graph, *t) for t in found[1]]
         callee = graph.builder.add_func(found[0], f"{name}_by_tables")
         return relax.call_tir(callee, [*operands, *tables], call.ty)
 
@@ -40,14 +38,14 @@ def _with_tables(func: Any) -> tuple[tirx.PrimFunc, list[tuple[ir.Expr, ir.Var, 
     tables: dict[StructuralKey, tuple[ir.Var, ir.Expr, ir.Var, ir.Expr]] = {}
 
     def look_up(block: s_tir.SBlock, stage: Stage) -> s_tir.SBlock:
-        axes, regions = {axis.var: axis for axis in stage.spatial}, {}
-        others = {v.var for v in block.iter_vars} - axes.keys()
+        # With a symbol in an entry, TVM fails to bound its common subexpressions.
+        axes, regions = {axis.var: axis for axis in stage.spatial if axis.is_static}, {}
 
         def entry(value: ir.Expr) -> ir.Expr:
             used = variables(value)
-            if len(used & axes.keys()) != 1 or used & others or not _is_worth_a_table(value):
+            if len(used) != 1 or not used <= axes.keys() or not _is_worth_a_table(value):
                 return value
-            (var,) = used & axes.keys()
+            (var,) = used
             if (key := StructuralKey(value)) not in tables:
                 buffer = tirx.decl_buffer([axes[var].extent], dtype_of(value), "table", layout=None)
                 tables[key] = buffer, value, var, axes[var].extent
@@ -83,28 +81,8 @@ def _is_worth_a_table(value: ir.Expr) -> bool:
     return any(map(is_float, find(value, tirx.Cast)))
 
 
-def _sizes(func: tirx.PrimFunc, arguments: list[Any]) -> dict[ir.Var, ir.Expr]:
-    """What a call gives each of the function's symbols."""
-    sizes: dict[ir.Var, ir.Expr] = {}
-    for param, given in zip(func.params, arguments, strict=True):
-        is_buffer = tirx.is_buffer_var(param)
-        pairs = (
-            zip(param.ty.shape, given.ty.shape.values, strict=True)
-            if is_buffer
-            else [(param, given)]
-        )
-        sizes |= {own: size for own, size in pairs if isinstance(own, ir.Var)}
-    return sizes
+def _emit_table(graph: Graph, entry: ir.Expr, index: ir.Var, count: ir.Expr) -> ir.Expr:
+    def table() -> te.Tensor:
+        return te.compute([count], lambda i: substitute(entry, {index: i}), "table")
 
-
-def _emit_table(
-    graph: Graph, sizes: dict[ir.Var, ir.Expr], entry: ir.Expr, index: ir.Var, count: ir.Expr
-) -> ir.Expr:
-    symbols = [symbol for symbol in sizes if symbol in variables([entry, count])]
-
-    def table(given: list[ir.Expr]) -> te.Tensor:
-        own = dict(zip(symbols, given, strict=True))
-        length = substitute(count, own)
-        return te.compute([length], lambda i: substitute(entry, own | {index: i}), "table")
-
-    return graph.builder.emit_te(table, [sizes[s] for s in symbols], primfunc_name_hint="table")
+    return graph.builder.emit_te(table, primfunc_name_hint="table")

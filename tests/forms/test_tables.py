@@ -30,5 +30,5 @@ def test_a_resize_looks_its_places_up(method, transform, is_open):
 
     mod = relax_model(resize, x, open_axes={7: "height"} if is_open else None)
     scheduled = schedlib.apply_schedule(mod)
-    assert "floor" not in scheduled["resize2d_by_tables"].script()
+    assert ("floor" in scheduled["resize2d_by_tables"].script()) == is_open
     assert_close(run_model(schedlib.compile(mod), x), run_model(tvm.compile(mod, "llvm"), x))

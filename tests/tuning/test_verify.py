@@ -81,7 +81,7 @@ def test_winograds_form_is_checked_against_the_convolution(monkeypatch, tmp_path
     command = ["compile", str(tmp_path / "m.onnx"), "-o", str(tmp_path / "m.so"), "--verify"]
     assert main(command) == 0 and "Verified 3 of 3" in capsys.readouterr().out
 
-    monkeypatch.setattr("schedlib.forms.winograd._sign", lambda _: tirx.const(1, "float32"))
+    monkeypatch.setattr("schedlib.analysis.winograd._sign", lambda _: tirx.const(1, "float32"))
     (tmp_path / "m.so").unlink()
     assert main(command) == 1 and "Wrong results from conv2d" in capsys.readouterr().err
     assert not (tmp_path / "m.so").exists()
