@@ -35,8 +35,6 @@ from schedlib.analysis.stages import Stage
 from schedlib.graph.regions import is_plain_call, open_stages
 from schedlib.graph.rewriter import Graph, rewrite_graph
 
-_WIDEST_VECTOR = 16
-
 
 @dataclass(frozen=True)
 class Band:
@@ -186,23 +184,18 @@ def _loads(conv: Stage) -> list[ir.TensorLoad]:
 def _columns(conv: Transposed, bands: tuple[Band, ...]) -> list[Any]:
     """Phases and channels are one axis, unless a tile must keep to one group of channels."""
     phases, channels = math.prod(b.count for b in bands), conv.conv.writes[0].buffer.ty.shape[1]
-    if conv.is_grouped:
-        return [phases, channels]
-    columns = phases * int(channels)
-    # Three quarters of a vector would take two instructions, so spare columns make it whole.
-    return [1, 1 << (columns - 1).bit_length() if columns < _WIDEST_VECTOR else columns]
+    return [phases, channels] if conv.is_grouped else [1, phases * channels]
 
 
 def _weights(conv: Transposed, bands: tuple[Band, ...], given: te.Tensor) -> te.Tensor:
     """[taps..., input channel, phase, output channel]"""
     stage, flip = conv.conv, conv.flip.block.body
     channel, *window = (axis for axis in stage.axes if axis.is_reduction)
-    phases = math.prod(band.count for band in bands)
     outs, columns = stage.writes[0].buffer.ty.shape[1], _columns(conv, bands)
 
     def element(*index: Any) -> ir.Expr:
         *taps, c, outer, inner = index
-        phase, o = (outer, inner) if conv.is_grouped else (inner // outs % phases, inner % outs)
+        phase, o = (outer, inner) if conv.is_grouped else (inner // outs, inner % outs)
         place = {channel.var: c, stage.block.body.indices[1]: o}
         for axis, span, band, tap in reversed([*zip(window, conv.spans, bands, taps, strict=True)]):
             back = band.first + phase % band.count + (band.taps - 1 - tap) * span.stride
