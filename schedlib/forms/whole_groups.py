@@ -12,11 +12,11 @@ from tvm import ir, te, tirx
 from tvm.target import Target
 
 from schedlib.analysis.edits import constant_like, substitute, with_stage
-from schedlib.analysis.ir import find, static
+from schedlib.analysis.ir import static
 from schedlib.analysis.reductions import product_types, slides
 from schedlib.analysis.stages import Access, Stage, read_stages
 from schedlib.base.errors import DoesNotFit
-from schedlib.forms.form import Form, Rewrite
+from schedlib.forms.form import Form, Rewrite, convertible
 from schedlib.intrinsics.micro_kernels import MICRO_KERNELS
 from schedlib.target.cpu import cpu_of
 from schedlib.target.resolve import is_cpu
@@ -29,8 +29,7 @@ def _rewrite(func: tirx.PrimFunc, constants: Collection[int], target: Target) ->
         stages = read_stages(func)
     except DoesNotFit:
         return None
-    loads = [load.source for load in find(func.body, ir.TensorLoad)]
-    fixed = {p: i for i in constants if sum(map((p := func.params[i]).same_as, loads)) == 1}
+    fixed = convertible(func, constants)
     kernels = [kernel for kernel in MICRO_KERNELS.values() if kernel.runs_on(cpu_of(target))]
     for position, stage in enumerate(stages):
         if not (types := product_types(stage)) or len(stage.reads) != 2 or not stage.reduced:

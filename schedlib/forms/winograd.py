@@ -16,12 +16,12 @@ from tvm.target import Target
 
 from schedlib.analysis.affine import Affine
 from schedlib.analysis.edits import with_stage
-from schedlib.analysis.ir import find, static
+from schedlib.analysis.ir import static
 from schedlib.analysis.reductions import product_types
 from schedlib.analysis.stages import Access, Stage, read_stages
 from schedlib.analysis.winograd import count_tiles, fits_in_blocks, in_tiles
 from schedlib.base.errors import DoesNotFit
-from schedlib.forms.form import Form, Rewrite
+from schedlib.forms.form import Form, Rewrite, convertible
 from schedlib.target.cpu import Cpu, cpu_of
 from schedlib.target.resolve import is_cpu
 
@@ -78,8 +78,7 @@ def _find_convolution(func: tirx.PrimFunc, constants: Collection[int]) -> Convol
         stages = read_stages(func)
     except DoesNotFit:
         return None
-    loads = [load.source for load in find(func.body, ir.TensorLoad)]
-    fixed = {p for i in constants if sum(map((p := func.params[i]).same_as, loads)) == 1}
+    fixed = convertible(func, constants)
     for position, stage in enumerate(stages):
         if product_types(stage) == ("float32",) * 3 and len(stage.reads) == 2:
             (image, weights), (output,) = stage.reads, stage.writes

@@ -13,7 +13,7 @@ from schedlib.analysis.ir import dtype_of, find, is_scheduled, op_name
 from schedlib.analysis.stages import Stage, read_stages
 from schedlib.base.errors import DoesNotFit
 from schedlib.graph.reshapes import source_index
-from schedlib.graph.rewriter import constant, is_constant
+from schedlib.graph.rewriter import constant
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,10 +25,6 @@ class Step:
     operands: list[ir.Expr]
     stages: list[Stage]  # none, unless it is a call
     position: int
-
-    @property
-    def name(self) -> str:
-        return str(self.value.args[0].name_hint) if self.stages else op_name(self.value)
 
 
 class Steps:
@@ -92,7 +88,7 @@ def merged(mod: ir.IRModule, region: Sequence[Step]) -> tuple[tirx.PrimFunc, lis
             return operand
         if operand in made:
             return made[operand][0]
-        if is_constant(operand) and (array := constant(operand)) is not None and array.size == 1:
+        if (array := constant(operand)) is not None and array.size == 1:
             buffer = _buffer(operand.ty)
             numbers[buffer] = tirx.const(array.item(), dtype_of(buffer))
             return buffer
@@ -106,8 +102,8 @@ def merged(mod: ir.IRModule, region: Sequence[Step]) -> tuple[tirx.PrimFunc, lis
             *map(buffer_of, step.operands),
             *(results := [*map(_buffer, _types(step.var))]),
         ]
-        func = mod[step.name] if step.stages else _reshape(*arguments)
-        root = _body_on(s_tir.renew_defs(func) if step.stages else func, arguments).block
+        func = s_tir.renew_defs(mod[step.value.args[0]]) if step.stages else _reshape(*arguments)
+        root = _body_on(func, arguments).block
         made[step.var], scratch = results, [*scratch, *root.alloc_buffers, *results]
         nests.append(root.body)
 

@@ -262,8 +262,9 @@ class _Task:
                 w.store(totals[lane], self.total[r, lane])
             total = w.fold(totals, tirx.Add)
             # The peak's own weight is 1, so a total is 0 only if nothing was seen.
-            is_empty = tirx.Or(tirx.isnan(total), total < real(0.5))
-            is_empty = is_empty if view.zeroes_nan_rows else total < real(0.5)
+            is_empty = total < real(0.5)
+            if view.zeroes_nan_rows:
+                is_empty = tirx.Or(tirx.isnan(total), is_empty)
             share = w.name(real(1) / total)
             for c in w.vectors(self.channels):
                 mixed = self.sums[r, c] * share
