@@ -56,11 +56,8 @@ def worth_inlining(stages: Sequence[Stage], params: set[ir.Var]) -> list[Stage]:
     return [stage for stage in stages if stage in hosts]
 
 
-def epilogue_of(stages: Sequence[Stage], anchor: Stage, reindexing: bool = False) -> list[Member]:
-    """The elementwise stages that can finish each of `anchor`'s elements as soon as it is ready.
-
-    With `reindexing`, a lone reader that only stores them elsewhere counts. It shares no axes.
-    """
+def epilogue_of(stages: Sequence[Stage], anchor: Stage) -> list[Member]:
+    """The elementwise stages that can finish each of `anchor`'s elements as soon as it is ready."""
     later = stages[stages.index(anchor) + 1 :]
     members = [Member(anchor, {axis: axis for axis in anchor.spatial})]
     # TVM moves a block into a loop only if all of its producers are there.
@@ -70,17 +67,15 @@ def epilogue_of(stages: Sequence[Stage], anchor: Stage, reindexing: bool = False
         axes = _aligned_axes(members, stage) if can_follow else None
         if axes is not None and len(axes) == len(anchor.spatial) == len(stage.spatial):
             members.append(Member(stage, axes))
-        elif can_follow and reindexing and takes_each_once(stages, anchor, stage):
-            return [Member(stage, {})]
         else:
             elsewhere |= stage.outputs
     return members[1:]
 
 
 def takes_each_once(stages: Sequence[Stage], producer: Stage, reader: Stage) -> bool:
-    """Whether `reader` alone reads the producer's one output, and makes one store of each."""
-    reads = [read for read in reader.reads if read.buffer in producer.outputs]
-    if len(producer.writes) != 1 or len(reads) != 1 or consumers(stages, producer) != [reader]:
+    """Whether `reader` stores each of the producer's elements once, and awaits no other stage."""
+    reads = [read for read in reader.reads if any(read.buffer in s.outputs for s in stages)]
+    if len(producer.writes) != 1 or len(reads) != 1 or reader.is_reduction:
         return False
     ranges = {axis.var: ir.Range(axis.extent) for axis in reader.spatial}
     mapped = sym.detect_iter_map(reads[0].indices, ranges, check_level="bijective").indices

@@ -8,19 +8,22 @@ from schedlib.analysis.ir import find, op_name, static
 _HIDDEN = "schedlib.guard"
 
 
-def to_plain_loops(func: tirx.PrimFunc, compact: bool = True) -> tirx.PrimFunc:
-    """`compact` also moves each buffer to where it is used, and cuts it to that part's size."""
+def to_plain_loops(
+    func: tirx.PrimFunc, compact: bool = True, on_gpu: bool = False
+) -> tirx.PrimFunc:
+    """`compact` also moves each buffer to where it is used, and cuts it to that part's size.
+
+    `on_gpu` leaves each kernel with one variable for each of its thread indices.
+    """
     passes = s_tir.transform
-    func = run_passes(func, passes.LowerInitBlock())
-    if compact:
-        func = run_passes(func, passes.PlanAndUpdateBufferAllocationLocation())
-    func = run_passes(func, passes.ConvertBlocksToOpaque())
-    if compact:
-        func = compacted(func)
-    return run_passes(func, passes.LowerMatchBuffer(), passes.LowerOpaqueBlock())
+    steps = [passes.LowerInitBlock(), *[passes.PlanAndUpdateBufferAllocationLocation()] * compact]
+    steps += [passes.ConvertBlocksToOpaque(), *[passes.LiftThreadBinding()] * on_gpu]
+    func = run_passes(func, *steps)
+    steps = [*[passes.UnifyThreadBinding()] * on_gpu, passes.LowerMatchBuffer()]
+    return run_passes(_compacted(func) if compact else func, *steps, passes.LowerOpaqueBlock())
 
 
-def compacted(func: tirx.PrimFunc) -> tirx.PrimFunc:
+def _compacted(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """TVM cannot bound a tile that a symbolic edge may cut, so it is shown whole tiles."""
     if all(static(loop.extent) is not None for loop in find(func.body, tirx.For)):
         return run_passes(func, s_tir.transform.CompactBufferAllocation())

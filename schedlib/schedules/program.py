@@ -45,8 +45,8 @@ class Program:
             return None
         return maker if is_one_store(maker) and self.is_private(operand.buffer, [stage]) else None
 
-    def epilogue(self, stage: Stage, reindexing: bool = False) -> list[Member]:
-        return [m for m in epilogue_of(self.stages, stage, reindexing) if m.stage in self.pending]
+    def epilogue(self, stage: Stage) -> list[Member]:
+        return [m for m in epilogue_of(self.stages, stage) if m.stage in self.pending]
 
     def take(self, stage: Stage) -> SBlockRV:
         """A stage's block. The caller now answers for scheduling it."""

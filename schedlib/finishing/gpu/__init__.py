@@ -6,15 +6,15 @@ from schedlib.analysis.edits import in_root_block
 from schedlib.analysis.ir import dtype_of, find
 from schedlib.base import marks
 from schedlib.base.options import Options
+from schedlib.finishing.gpu.addresses import addresses_as_pointers, pointers_as_addresses
 from schedlib.finishing.gpu.arena import place_in_arena
 from schedlib.finishing.gpu.banks import lay_out_tiles
-from schedlib.finishing.gpu.kernels import addresses_as_pointers, to_plain_kernels
 from schedlib.finishing.gpu.math_functions import mend_math
 from schedlib.finishing.gpu.pipelines import build_pipelines
 from schedlib.finishing.gpu.threads import lower_shared_reductions, skip_empty_grids
 from schedlib.finishing.gpu.vectors import compute_between_vectors, restore_wide_vectors
 from schedlib.finishing.gpu.wide_sums import widen_sums
-from schedlib.finishing.lowering import run_passes
+from schedlib.finishing.lowering import run_passes, to_plain_loops
 from schedlib.finishing.nans import keep_nans
 from schedlib.finishing.narrow_floats import compute_in_float32, has_narrow_floats
 from schedlib.finishing.sums import chain_products
@@ -33,7 +33,8 @@ def finish(func: tirx.PrimFunc, options: Options) -> tirx.PrimFunc:
 
 
 def _finish_kernels(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    body = to_plain_kernels(func).body
+    body = pointers_as_addresses(to_plain_loops(func, on_gpu=True).body)
+    body = run_passes(func.with_body(body), s_tir.transform.StmtSimplify()).body
     # TVM's own float32 stand-ins are wrong for float8's zero, subnormals and NaN.
     if _has_float8(func) and has_narrow_floats(func):
         body = compute_in_float32(cut_nested_expansions(body), func.params)

@@ -4,7 +4,6 @@ Shared memory holds a ring of `stages` tiles of each operand. While one is multi
 ones are on their way. TVM's own pipeline takes two barriers a step, and only static depths.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from tvm import ir, tirx
@@ -149,7 +148,7 @@ def _copies(buffer: ir.Var, count: int) -> ir.Var:
 
 
 def _slots(copies: dict[ir.Var, ir.Var], slot: ir.Expr) -> dict[ir.Var, Place]:
-    def place(ring: ir.Var) -> Callable[..., Any]:
+    def place(ring: ir.Var) -> Place:
         return lambda *index: (ring, [slot, *index])
 
     return {buffer: place(ring) for buffer, ring in copies.items()}

@@ -11,7 +11,7 @@ from schedlib.intrinsics.gpu_instructions import FMA, INSTRUCTIONS
 from schedlib.rules.gpu.defaults import SIDES, SPLITS, Problem
 from schedlib.rules.rule import Names, Rule, knob
 from schedlib.schedules.gpu.gemm import schedule_gemm
-from schedlib.schedules.gpu.normal_form import epilogue_of
+from schedlib.schedules.gpu.normal_form import written_back
 from schedlib.schedules.gpu.sources import sources_of
 from schedlib.schedules.knobs import chosen
 from schedlib.schedules.program import Program
@@ -61,7 +61,7 @@ class TiledProduct(Rule[Contraction]):
         is_static = all(axis.is_static for axis in stage.axes)
         # Partial sums pass through memory in the sum's own type, and float8 is too coarse for that.
         is_one_sum = sums_from_zero(stage) and "float8" not in stage.writes[0].dtype
-        may_split = is_static and is_one_sum and not epilogue_of(program, stage)[1]
+        may_split = is_static and is_one_sum and not written_back(program, stage)[1]
         return Problem(
             self.view, sources_of(program, self.view), gpu_of(self.knobs.target), may_split
         )

@@ -11,7 +11,7 @@ from tvm import ir, tirx
 from tvm.s_tir.schedule import SBlockRV
 
 from schedlib.analysis.contraction import Contraction
-from schedlib.analysis.dataflow import Member, takes_each_once
+from schedlib.analysis.dataflow import Member, consumers, takes_each_once
 from schedlib.analysis.ir import dtype_of
 from schedlib.analysis.stages import Access, Axis, Stage
 from schedlib.schedules.epilogue import output_access
@@ -40,13 +40,11 @@ def normalize(
         inputs[-1] += [program.take(prologue)] if prologue else []
         groups = [batch, own, depth] if fetch.depth_last else [batch, depth, own]
         _fuse_dimensions(program, block, ("read", index), stage, groups)
-    inlined, followers = epilogue_of(program, stage)
+    inlined, followers = written_back(program, stage)
     outputs = []
     for index, region in enumerate(stage.block.writes):
         outputs.append([sch.reindex(block, ("write", index))])
-        if program.is_private(
-            region.source, [stage]
-        ):  # Unread, it would be allocated in the kernel.
+        if program.is_private(region.source, [stage]):  # Else the kernel would allocate it, unread.
             sch.set_scope(outputs[-1][0], 0, "local")
         _fuse_dimensions(program, block, ("write", index), stage, [batch, rows, columns])
     by_position = {axis.position: axis for axis in stage.axes}
@@ -98,15 +96,15 @@ def _fusing(axes: list[Axis | None], groups: list[list[Axis]]) -> tirx.IndexMap:
     return tirx.IndexMap(indices, fused, None)
 
 
-def epilogue_of(program: Program, stage: Stage) -> tuple[Stage | None, list[Member]]:
-    """(a stage to inline into the write-back, or else those to run on its registers)"""
-    members = program.epilogue(stage, reindexing=True)
-    group = [stage, *(member.stage for member in members)]
-    if not members or not all(program.is_private(buffer, group) for buffer in stage.outputs):
+def written_back(program: Program, stage: Stage) -> tuple[Stage | None, list[Member]]:
+    """(a lone reader to inline into the write-back, or else an epilogue to run on its registers)"""
+    members, readers = program.epilogue(stage), consumers(program.stages, stage)
+    if stage.outputs & program.params or not set(readers) <= set(program.pending):
         return None, []
-    if takes_each_once(program.stages, stage, members[0].stage):
-        return members[0].stage, []
-    return None, members if all(axis.is_static for axis in stage.spatial) else []
+    if len(readers) == 1 and takes_each_once(program.stages, stage, readers[0]):
+        return readers[0], []
+    is_private = set(readers) <= {member.stage for member in members}
+    return None, members if is_private and all(axis.is_static for axis in stage.spatial) else []
 
 
 def _in_registers(program: Program, gemm: Contraction, followers: list[Member]) -> list[SBlockRV]:

@@ -1,25 +1,9 @@
-"""From a GPU's blocks to plain kernels, whose buffers the other steps can move."""
+"""Intrinsics' pointers as addresses of elements, while the other steps move a kernel's buffers."""
 
-from tvm import ir, s_tir, tirx
+from tvm import ir, tirx
 
 from schedlib.analysis.edits import rewrite
 from schedlib.analysis.ir import find, flat_offset, op_name
-from schedlib.finishing.lowering import compacted, run_passes
-
-
-def to_plain_kernels(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Each kernel is left with one variable for each of its thread indices."""
-    passes = s_tir.transform
-    func = run_passes(
-        func,
-        passes.LowerInitBlock(),
-        passes.PlanAndUpdateBufferAllocationLocation(),
-        passes.ConvertBlocksToOpaque(),
-        passes.LiftThreadBinding(),
-    )
-    steps = passes.UnifyThreadBinding(), passes.LowerMatchBuffer(), passes.LowerOpaqueBlock()
-    func = run_passes(compacted(func), *steps)
-    return run_passes(func.with_body(pointers_as_addresses(func.body)), passes.StmtSimplify())
 
 
 def pointers_as_addresses(body: tirx.Stmt) -> tirx.Stmt:
