@@ -1,7 +1,9 @@
 """An error inside a built-in schedule costs speed, with one warning, and never the result."""
 
 import warnings
+from dataclasses import replace
 
+import extensions
 import numpy as np
 import pytest
 from onnx_models import Net, reference
@@ -11,6 +13,7 @@ from tvm.relax.frontend.onnx import from_onnx
 
 import schedlib
 from schedlib import SchedlibError, SchedlibWarning
+from schedlib.forms import FORMS
 
 
 def broken(*_, **__):
@@ -43,6 +46,37 @@ def test_a_function_gets_a_plainer_schedule_or_stays_as_it_was(monkeypatch, sche
     for row in schedlib.explain(result):
         assert row.origin == origin and "planted" in row.reason
         check_matmul(result, row.function)
+
+
+@pytest.mark.parametrize(
+    ("step", "mistake", "kind"),
+    [
+        ("schedlib.rules.cpu.dense.schedule_dense", lambda: None, "TypeError at "),
+        ("schedlib.finishing.peel_tails", lambda *_: None.body, "AttributeError at finishing/"),
+        ("schedlib.finishing.peel_tails", lambda *_: unknown, "NameError at finishing/"),  # noqa: F821
+        ("schedlib.finishing.peel_tails", lambda *_: {}[0], None),
+        ("schedlib.finishing.peel_tails", {}.pop, "KeyError at finishing/"),
+    ],
+)
+def test_the_warning_owns_up_to_a_mistake_of_ours(monkeypatch, step, mistake, kind):
+    monkeypatch.setattr(step, mistake)
+    result, message = warned_once(lambda: schedlib.apply_schedule(matmul(9, 9, 9)))
+    assert f"a bug in schedlib: {kind}" in message if kind else "a bug in" not in message
+    check_matmul(result)
+
+
+def test_a_form_whose_schedule_fails_is_dropped_with_a_warning(monkeypatch):
+    respell = schedlib.rules.recipe.respell
+
+    def rewrite(*arguments):
+        monkeypatch.setattr("schedlib.rules.recipe.respell", lambda func: respell(func, 0))
+        return extensions.SWAPPED.rewrite(*arguments)
+
+    monkeypatch.setitem(FORMS, "swapped", replace(extensions.SWAPPED, rewrite=rewrite))
+    result, message = warned_once(lambda: schedlib.apply_schedule(matmul(9, 9, 9)))
+    assert "main is not in the swapped form" in message and "a bug in schedlib" in message
+    assert schedlib.explain(result)[0].reason == ""
+    check_matmul(result)
 
 
 def test_compile_falls_back_for_the_function_that_does_not_build(monkeypatch):

@@ -4,9 +4,14 @@ import inspect
 import traceback
 import warnings
 from itertools import takewhile
+from pathlib import Path
 
-# What TVM raises when it gives up. Its own errors all derive from these.
-TVM_ERRORS = (RuntimeError, ValueError, TypeError, LookupError, AttributeError, AssertionError)
+# What TVM raises when it gives up.
+TVM_ERRORS = (RuntimeError, ValueError, LookupError, AssertionError)
+# Those, and what a mistake raises. Whoever falls back on one reports `cause_of` it.
+FAULTS = (*TVM_ERRORS, TypeError, AttributeError, NameError, ArithmeticError)
+OWN_FAULT = "a bug in schedlib"
+_PACKAGE = Path(__file__).parents[1]
 
 
 class SchedlibError(Exception):
@@ -41,3 +46,13 @@ def summarize(error: BaseException) -> str:
     text = str(error).rpartition("Error message:")[2]
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     return lines[0][:300] if lines else type(error).__name__
+
+
+def cause_of(error: BaseException, refusals: tuple[type, ...] = TVM_ERRORS) -> str:
+    """Its summary, which owns up if it is none of TVM's `refusals`, or arose in this package."""
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = [frame for frame in frames if Path(frame.filename).is_relative_to(_PACKAGE)]
+    if not ours or (isinstance(error, refusals) and ours[-1] is not frames[-1]):
+        return summarize(error)
+    place = f"{Path(ours[-1].filename).relative_to(_PACKAGE)}:{ours[-1].lineno}"
+    return f"{summarize(error)} ({OWN_FAULT}: {type(error).__name__} at {place})"

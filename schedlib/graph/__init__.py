@@ -4,7 +4,7 @@ from tvm import ir, relax
 from tvm.target import Target
 
 from schedlib.analysis.ir import find, op_name
-from schedlib.base.errors import TVM_ERRORS, SchedlibError, summarize
+from schedlib.base.errors import FAULTS, SchedlibError, cause_of
 from schedlib.base.terminal import without_idle_warnings
 from schedlib.graph.attention import share_grouped_keys
 from schedlib.graph.batches import join_batches
@@ -32,8 +32,8 @@ def prepare(mod: ir.IRModule, target: Target, precision: str = "float32") -> ir.
     try:
         with target, without_idle_warnings():
             return _lower(_rewritten(simplify(mod), *_precision_rules(mod, target, precision)))
-    except TVM_ERRORS as error:
-        raise SchedlibError(f"TVM cannot lower this module: {summarize(error)}") from error
+    except FAULTS as error:
+        raise SchedlibError(f"TVM cannot lower this module: {cause_of(error, FAULTS)}") from error
 
 
 def with_integer_products(mod: ir.IRModule, target: Target) -> ir.IRModule:

@@ -8,7 +8,7 @@ from tvm import ir
 from schedlib import graph
 from schedlib.analysis.ir import prim_funcs
 from schedlib.analysis.tunability import check_shapes
-from schedlib.base.errors import TVM_ERRORS, SchedlibError, summarize, warn
+from schedlib.base.errors import FAULTS, SchedlibError, cause_of, warn
 from schedlib.base.options import AUTO, Options
 from schedlib.base.terminal import step
 from schedlib.base.text import some_of
@@ -99,6 +99,9 @@ class Pipeline:
             if not is_allowed or len(rivals) < len(names):  # An earlier merge may have taken one.
                 continue
             if outcome := if_faster(subject, pays, rivals, self.options, loader):
+                if outcome.is_degraded:
+                    self.warnings.append(f"{names[0]} is not {outcome.row.reason}.")
+                    continue
                 self.outcomes[name := "_".join(names)] = outcome
                 if len(names) > 1:
                     self.mod = merge_calls(self.mod, subject.replaces, name, subject.original)
@@ -126,12 +129,13 @@ class Pipeline:
         try:
             mod = self._assembled(finished := self.finish())
             executable = self._built(mod, finished)
-        except TVM_ERRORS:
+        except FAULTS:
             try:
                 mod = self._assembled(finished := self.finish(prove_builds=True))
                 executable = self._built(mod, finished)
-            except TVM_ERRORS as error:
-                raise SchedlibError(f"TVM cannot build this module: {summarize(error)}") from error
+            except FAULTS as error:
+                cause = cause_of(error, FAULTS)
+                raise SchedlibError(f"TVM cannot build this module: {cause}") from error
         self.warn(finished)
         return executable, mod
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from tvm import ir
 
 from schedlib.analysis.tunability import does_real_work
-from schedlib.base.errors import TVM_ERRORS, summarize
+from schedlib.base.errors import FAULTS, OWN_FAULT, cause_of
 from schedlib.base.options import Options
 from schedlib.finishing import as_written, finish
 from schedlib.finishing.constants import Hoisted, hoist_packing
@@ -22,21 +22,23 @@ class Finished:
 
     @property
     def is_slow(self) -> bool:
-        return self.outcome.is_degraded and does_real_work(self.outcome.subject.func)
+        outcome = self.outcome
+        matters = OWN_FAULT in outcome.row.reason or does_real_work(outcome.subject.func)
+        return outcome.is_degraded and matters
 
 
 def finish_or_fall_back(outcome: Outcome, options: Options, prove_builds: bool) -> Finished:
     subject = outcome.subject
     try:
         return _finished(outcome, options, prove_builds)
-    except TVM_ERRORS as error:
-        cause = f"an error stopped its schedule: {summarize(error)}"
+    except FAULTS as error:
+        cause = f"an error stopped its schedule: {cause_of(error)}"
     if outcome.row.origin != "unscheduled":
         plain = by_default(subject, [plain_scheduler()], options.target, {})
         try:
             return _finished(replace(plain.because(cause), is_degraded=True), options, prove_builds)
-        except TVM_ERRORS as error:
-            cause += f"; and a plain one: {summarize(error)}"
+        except FAULTS as error:
+            cause += f"; and a plain one: {cause_of(error)}"
     outcome = Outcome.unscheduled(subject, cause)
     return Finished(outcome, Hoisted(with_row(subject.func, outcome.row), {}))
 

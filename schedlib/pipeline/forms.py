@@ -58,4 +58,7 @@ def if_faster(
         outcome = outcome or loader.trusted_default(subject)
     outcome = outcome or by_default(subject, [builtin_scheduler(AUTO, target)], target, {})
     outcome = replace(outcome, row=replace(outcome.row, schedule=subject.form.family))
-    return None if outcome.is_degraded else outcome.because(f"in {subject.form.description}")
+    if outcome.is_degraded:
+        reason = f"in {subject.form.description}, since {outcome.row.reason}"
+        return replace(outcome, row=replace(outcome.row, reason=reason))
+    return outcome.because(f"in {subject.form.description}")

@@ -7,7 +7,7 @@ from tvm import ir, relax, tirx
 
 from schedlib import graph
 from schedlib.analysis.ir import prim_funcs
-from schedlib.base.errors import TVM_ERRORS, summarize, warn
+from schedlib.base.errors import FAULTS, cause_of, warn
 from schedlib.base.options import AUTO, Options
 from schedlib.canonical import canonical
 from schedlib.database.work_dir import WorkDir
@@ -61,9 +61,7 @@ def _graphs(
 def _in_form(mod: ir.IRModule, form: Callable[[ir.IRModule], ir.IRModule]) -> ir.IRModule:
     try:
         changed = form(mod)
-    except TVM_ERRORS as error:
-        warn(
-            f"The model will be slower, since an error stopped {form.__name__}: {summarize(error)}"
-        )
+    except FAULTS as error:
+        warn(f"The model will be slower, since an error stopped {form.__name__}: {cause_of(error)}")
         return mod
     return mod if changed is mod else relax.transform.DeadCodeElimination()(changed)

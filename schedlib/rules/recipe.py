@@ -10,7 +10,7 @@ from tvm.target import Target
 
 from schedlib.analysis.stages import obstacle_to_scheduling
 from schedlib.base import marks
-from schedlib.base.errors import TVM_ERRORS, DoesNotFit, OverLimit, summarize
+from schedlib.base.errors import FAULTS, DoesNotFit, OverLimit, cause_of
 from schedlib.canonical import respell
 from schedlib.rules.registry import INTERNAL_KNOBS, Scheduler, plain_scheduler
 from schedlib.schedules.knobs import Knobs, SearchSpace, Value, Values
@@ -101,9 +101,9 @@ def first_fit(
         if pinned:
             raise
         cause = f"its default schedule is too large for this chip. {error}".rstrip(".")
-    except TVM_ERRORS as error:
-        cause = f"an error stopped its schedule: {summarize(error)}"
+    except FAULTS as error:
+        cause = f"an error stopped its schedule: {cause_of(error)}"
     try:
         return replace(attempt(plain_scheduler()), note=cause)
-    except TVM_ERRORS as error:
+    except FAULTS as error:
         raise DoesNotFit(cause) from error

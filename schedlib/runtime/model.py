@@ -16,7 +16,7 @@ from tvm.runtime.vm import VirtualMachine
 
 from schedlib.base import ffi
 from schedlib.base.environment import thread_count
-from schedlib.base.errors import TVM_ERRORS, SchedlibError, summarize
+from schedlib.base.errors import FAULTS, SchedlibError, summarize
 from schedlib.pipeline.manifest import FUNCTION, Manifest, TensorSpec
 from schedlib.runtime.tensors import as_array, as_tensor
 from schedlib.runtime.threads import checked_count, run_on
@@ -130,7 +130,7 @@ def run_tensors(model: Model, arrays: Sequence[Any]) -> list[tuple[Tensor, bool]
         main = model._new_main()
     try:
         result = run_on(model._threads, main, *tensors)
-    except TVM_ERRORS as error:
+    except FAULTS as error:
         given = "; ".join(map(_described, specs, tensors))
         raise SchedlibError(f"{summarize(error)} The inputs were: {given}.") from error
     finally:
@@ -210,7 +210,7 @@ def _open(library: object) -> tvm.runtime.Module:
             # Under a name that it has seen, the system would give back the file's old contents.
             (link := Path(folder, "model.so")).symlink_to(path.resolve())
             return tvm_ffi.load_module(link)
-    except (*TVM_ERRORS, OSError) as error:
+    except (*FAULTS, OSError) as error:
         cause = summarize(error).rpartition("model.so")[2].strip(": ")
         raise SchedlibError(f"Cannot load {path} as a library for this machine: {cause}") from error
 
@@ -238,7 +238,7 @@ def _device_for(device_type: int, wanted: object) -> Device:
             if isinstance(wanted, Device)
             else tvm.device(str(wanted))
         )
-    except TVM_ERRORS as error:
+    except FAULTS as error:
         raise SchedlibError(
             f"Unknown device {wanted!r}. Give one like 'cpu' or 'cuda:1'."
         ) from error

@@ -12,7 +12,7 @@ from tvm.target import Target, TargetKind, codegen
 
 from schedlib.base import ffi
 from schedlib.base.environment import thread_count
-from schedlib.base.errors import TVM_ERRORS, SchedlibError, summarize
+from schedlib.base.errors import FAULTS, SchedlibError, summarize
 from schedlib.target.gpu import HOPPER, capability_of
 from schedlib.target.nvrtc import find_headers
 
@@ -191,7 +191,7 @@ def _make_target(config: dict[str, Any]) -> Target:
     try:
         _check_llvm_names(config)
         return Target(config)
-    except TVM_ERRORS as error:
+    except FAULTS as error:
         raise SchedlibError(f"Bad target {config}: {summarize(error)}") from error
 
 

@@ -11,6 +11,7 @@ from tvm.support import cc
 from tvm.target import Target
 from tvm_ffi import StructuralKey
 
+from schedlib.base.errors import FAULTS, SchedlibError, cause_of
 from schedlib.base.options import Options
 from schedlib.finishing import finish
 from schedlib.finishing.constants import Hoisted, hoist_packing
@@ -39,10 +40,14 @@ class Library:
 
 
 def build(serialized: str, constants: list[int], toolchain: Toolchain) -> Library:
-    hoisted = hoist_packing(ir.load_json(serialized), constants)
+    func = ir.load_json(serialized)
     MICRO_KERNELS.update(toolchain.micro_kernels)
     options = Options(Target(toolchain.target), vector_math=toolchain.vector_math)
-    finished = finish(hoisted.func, options, constants)
+    try:
+        hoisted = hoist_packing(func, constants)
+        finished = finish(hoisted.func, options, constants)
+    except FAULTS as error:  # Only the message reaches the parent.
+        raise SchedlibError(cause_of(error)) from error
     return link(replace(hoisted, func=finished), toolchain)
 
 

@@ -68,7 +68,9 @@ class Plan:
                 reason = f"not tuned: {task.problem or 'the budget ended first'}"
                 plain = Outcome.of(subject, task.default) if task.default else None
                 outcomes[name] = (plain or Outcome.unscheduled(subject, reason)).because(reason)
-        if errors := [error for task in self._direct_tasks() for error in task.errors]:
+        if errors := [
+            error for task in dict.fromkeys(self._tasks.values()) for error in task.errors
+        ]:
             self._pipeline.warnings.append(
                 f"An error stopped the schedule of {len(errors)} candidates: {errors[0]}."
             )

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import msgspec
 from tvm.s_tir import Schedule, ScheduleError
 
-from schedlib.base.errors import TVM_ERRORS, DoesNotFit, OverLimit, summarize
+from schedlib.base.errors import FAULTS, DoesNotFit, OverLimit, cause_of
 from schedlib.base.options import GENERIC
 from schedlib.database.records import Record, trace_json
 from schedlib.database.workloads import Workload
@@ -125,7 +125,7 @@ class Task:
         except RuntimeError as error:
             if not self.generic:
                 raise
-            self.problem = f"the generic space fails on it: {summarize(error)}"
+            self.problem = f"the generic space fails on it: {cause_of(error)}"
         self.is_exhausted = True
 
     def add(self, candidate: Candidate, record: Record, gain: float) -> None:
@@ -228,10 +228,10 @@ class Task:
             attempt = run_scheduler(self.default.scheduler, self.default.func, knobs)
         except (DoesNotFit, OverLimit, ScheduleError):
             return None  # These knobs are no part of the space.
-        except TVM_ERRORS as error:
+        except FAULTS as error:
             if not self.default.scheduler.is_builtin:
                 raise
-            self.errors.append(summarize(error))
+            self.errors.append(cause_of(error))
             return None
         return self._candidate(attempt.sch, attempt.recipe, proposal, attempt.space)
 

@@ -6,7 +6,7 @@ from itertools import tee
 
 from tvm import ir
 
-from schedlib.base.errors import warn
+from schedlib.base.errors import OWN_FAULT, warn
 from schedlib.database.journal import Failure, Tried
 from schedlib.database.records import encode_body
 from schedlib.database.work_dir import WorkDir
@@ -62,6 +62,7 @@ class Trials:
                 warn(f"A stored schedule of {contest.name} no longer builds: {library}")
             else:
                 self.fail(candidate, "build", str(library))
+                candidate.task.errors += [str(library)] if OWN_FAULT in str(library) else []
         return built
 
     def check(self, entries: list[Entry]) -> list[Entry]:

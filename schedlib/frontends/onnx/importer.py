@@ -12,7 +12,7 @@ from tvm import ir, relax, te, tirx
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
 from schedlib.base import signature
-from schedlib.base.errors import TVM_ERRORS, SchedlibError, summarize
+from schedlib.base.errors import FAULTS, SchedlibError, summarize
 from schedlib.frontends.onnx import graphs
 from schedlib.frontends.onnx.extents import Extents
 from schedlib.frontends.onnx.folding import fold
@@ -76,7 +76,7 @@ class Importer(ONNXGraphImporter):
             try:
                 values = [self._value(name) if name else None for name in node.input]
                 results = self.convert(node, values, [n in used for n in node.output], opsets)
-            except (SchedlibError, ArithmeticError, *TVM_ERRORS) as error:
+            except (SchedlibError, ArithmeticError, *FAULTS) as error:
                 if outer is not scope:  # The node that the user knows is the outermost.
                     self.scope = outer
                     raise SchedlibError(f"in its {node.op_type}, {summarize(error)}") from error

@@ -16,7 +16,7 @@ from tvm import ir, relax, sym
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
 from schedlib.base import signature
-from schedlib.base.errors import TVM_ERRORS, SchedlibError, summarize
+from schedlib.base.errors import FAULTS, SchedlibError, summarize
 from schedlib.frontends.torch import arithmetic, layers, movement  # noqa: F401 - They fill the table.
 from schedlib.frontends.torch.programs import decomposed
 from schedlib.frontends.torch.sizes import SYMBOLIC, Sizes
@@ -141,7 +141,7 @@ class _Importer(ExportedProgramImporter):
                 self.env[node] = self._converted(node, name) if twin is node else self.env[twin]
             else:
                 self._refuse(node, name)
-        except (SchedlibError, *TVM_ERRORS) as error:
+        except (SchedlibError, *FAULTS) as error:
             self._refuse(node, f"{name} ({summarize(error).rstrip('.')})")
 
     def _key(self, node: fx.Node) -> str:
