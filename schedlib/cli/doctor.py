@@ -19,6 +19,7 @@ from schedlib.target.resolve import is_cpu, target_key
 from schedlib.tuning.tracker import Tracker
 
 _CROSS_COMPILERS = ("aarch64-linux-gnu-gcc", "arm-linux-gnueabihf-gcc")
+_OLD_DRIVER = "The driver sees none, or is older than release 580, which CUDA 13 needs."
 
 
 def doctor(options: argparse.Namespace) -> None:
@@ -43,8 +44,8 @@ def _findings(options: argparse.Namespace) -> Iterator[tuple[str, str]]:
     yield "C compiler", cc.get_cc() or "none, and tuning needs one: install gcc or clang"
     for compiler in _CROSS_COMPILERS:
         yield compiler, shutil.which(compiler) or "not found"
-    gpu = tvm.cuda(0)
-    yield "GPU", f"{gpu.device_name}, compute {gpu.compute_version}" if gpu.exist else "none found"
+    gpu, why = tvm.cuda(0), f"none found. {nvrtc.load_runtime() or _OLD_DRIVER}"
+    yield "GPU", f"{gpu.device_name}, compute {gpu.compute_version}" if gpu.exist else why
     try:
         version, chips = nvrtc.version_and_chips()
         if target.kind.name == "cuda" or gpu.exist:

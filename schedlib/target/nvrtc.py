@@ -1,10 +1,12 @@
-"""Building for CUDA: NVRTC, its headers, and the chip that it compiles for."""
+"""What CUDA needs: TVM's runtime for it, NVRTC, its headers, and the chip that it compiles for."""
 
+import ctypes
 import os
 import shlex
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import tvm
@@ -16,6 +18,25 @@ from schedlib.target.gpu import capability_of
 
 _OPTIONS = "TVM_CUDA_NVRTC_EXTRA_OPTS"
 _INSTALL = "Install schedlib with its `gpu` extra."
+_CUDART = "libcudart.so.13"
+_COMPILE = "tvm_callback_cuda_compile"
+
+
+def load_runtime() -> str:
+    """Gives what is missing, or "". TVM silently does without CUDA if only pip has its library."""
+    if tvm.get_global_func("device_api.cuda", allow_missing=True) is not None:
+        return ""
+    pips = (Path(folder, "nvidia/cu13/lib", _CUDART) for folder in sys.path)
+    for library, advice in (
+        ("libcuda.so.1", "Install NVIDIA's driver."),
+        (next(filter(os.path.exists, pips), _CUDART), _INSTALL),
+        (Path(tvm.__file__).parent / "lib/libtvm_runtime_cuda.so", "Install a TVM that has CUDA."),
+    ):
+        try:
+            ctypes.CDLL(str(library))
+        except OSError as error:
+            return f"{advice} {error}"
+    return ""
 
 
 def version_and_chips() -> tuple[str, list[int]]:
@@ -75,3 +96,13 @@ def compiling_for(target: Target, keep_subnormals: bool) -> Iterator[None]:
             yield
     finally:
         os.environ[_OPTIONS] = options
+
+
+def _with_headers(stock: Callable[[str], bytes], source: str) -> bytes:
+    """TVM also compiles where no target was ever resolved: when it loads a library of source."""
+    find_headers()
+    return stock(source)
+
+
+tvm.register_global_func(_COMPILE, partial(_with_headers, tvm.get_global_func(_COMPILE)), True)
+load_runtime()

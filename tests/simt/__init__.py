@@ -12,16 +12,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-_HERE = Path(__file__).parent
+HERE = Path(__file__).parent
 _DEVICE_FUNCTION = (
     r"(?ms)^__device__ __forceinline__ (\S.*?) schedlib_(\w+)\((.*?)\) \{\n(.*?)^\}\n"
 )
+_TRAPS = "-fsanitize=alignment,bounds"
 _REPORTER = ctypes.CFUNCTYPE(None, *[ctypes.c_int] * 6)
 
 
 def emulate(kernels, inputs):
     """The outputs with warps taken forwards, and then backwards."""
-    library = _library(kernels.source, "-fsanitize=alignment,bounds")
+    library = _library(kernels.source, _TRAPS)
     for backwards in (False, True):
 
         def execute(launch, backwards=backwards):
@@ -55,21 +56,26 @@ def count_accesses(kernels, inputs):
 
 
 def _launch(library, launch, blocks, backwards):
-    sizes = np.int32([blocks.start, blocks.stop, *launch.threads, launch.shared_bytes, backwards])
-    words = [x.ctypes.data if isinstance(x, np.ndarray) else x for x in launch.arguments]
-    getattr(library, f"run_{launch.name}")(np.int64(words).ctypes, sizes.ctypes)
+    sizes = [blocks.start, blocks.stop, *launch.threads, 1, launch.shared_bytes, backwards]
+    words = np.int64([x.ctypes.data if isinstance(x, np.ndarray) else x for x in launch.arguments])
+    pointers = words.ctypes.data + words.itemsize * np.arange(len(words))
+    getattr(library, f"run_{launch.name}")(pointers.ctypes, np.int32(sizes).ctypes)
 
 
 @cache
 def _runtime():
-    if not shutil.which("g++"):
-        pytest.skip("g++ is not installed")
     folder = tempfile.TemporaryDirectory()  # It lives as long as the cache does.
-    _compile("-O2", "-shared", _HERE / "simt.cc", "-o", path := f"{folder.name}/libsimt.so")
+    compile_cxx("-O2", "-shared", HERE / "simt.cc", "-o", path := f"{folder.name}/libsimt.so")
     return folder, path
 
 
 def _library(source, sanitizer):
+    with tempfile.TemporaryDirectory() as folder:
+        return ctypes.CDLL(build_kernels(source, folder, _runtime()[1], sanitizer))
+
+
+def build_kernels(source, folder, runtime, sanitizer=_TRAPS):
+    """The path of a library with a `run_NAME` for each kernel."""
     code = "".join(_device_function(*parts) for parts in re.findall(_DEVICE_FUNCTION, source))
     kernels = source[source.index('extern "C" __global__') :]
     kernels = re.sub(
@@ -81,15 +87,14 @@ def _library(source, sanitizer):
     code += re.sub(r"tvm_builtin_\w*?(shfl_down_sync|shfl_sync|activemask)\w*", r"__\1", kernels)
     for name, parameters in dict(re.findall(r"(\w+_kernel\w*)\((.*)\) \{", code)).items():
         types = [parameter.rsplit(" ", 1)[0] for parameter in parameters.split(", ")]
-        arguments = ", ".join(f"({t})(intptr_t)words[{i}]" for i, t in enumerate(types))
+        arguments = ", ".join(f"*({t}*)words[{i}]" for i, t in enumerate(types))
         code += f"""extern "C" void run_{name}(void** words, const int* sizes)
             {{ launch([](void** words) {{ {name}({arguments}); }}, words, sizes); }}\n"""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "k.cc").write_text(f'#include "simt.h"\n{code}')
-        checks = [sanitizer, "-fsanitize-undefined-trap-on-error"]
-        _compile("-c", *checks, f"-I{_HERE}", f"{folder}/k.cc", "-o", f"{folder}/k.o")
-        _compile("-shared", f"{folder}/k.o", _runtime()[1], "-o", f"{folder}/k.so")
-        return ctypes.CDLL(f"{folder}/k.so")
+    Path(folder, "k.cc").write_text(f'#include "simt.h"\n{code}')
+    checks = [sanitizer, "-fsanitize-undefined-trap-on-error"]
+    compile_cxx("-c", *checks, f"-I{HERE}", f"{folder}/k.cc", "-o", f"{folder}/k.o")
+    compile_cxx("-shared", f"{folder}/k.o", runtime, "-o", path := f"{folder}/k.so")
+    return path
 
 
 def _device_function(returns, name, parameters, body):
@@ -105,7 +110,9 @@ def _device_function(returns, name, parameters, body):
     return f"static {returns} schedlib_{name}({parameters}) {{\n{body}}}\n"
 
 
-def _compile(*arguments):
+def compile_cxx(*arguments):
+    if not shutil.which("g++"):
+        pytest.skip("g++ is not installed")
     command = ["g++", "-std=c++17", "-w", "-fPIC", "-fno-gnu-unique", *arguments]
     log = subprocess.run(command, capture_output=True, text=True)
     assert log.returncode == 0, log.stderr[:2000]

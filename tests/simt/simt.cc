@@ -127,12 +127,12 @@ void report_requests() {
   for (Thread& thread : threads) thread.visits.clear();
 }
 
-void run_warp(int first, int last, int width) {
+void run_warp(int first, int last, int width, int height) {
   for (bool again = true; again;) {
     again = false;
     for (self = first; self < last; ++self) {
       if (threads[self].state > at_warp) continue;
-      threadIdx = {self % width, self / width, 0};
+      threadIdx = {self % width, self / width % height, self / width / height};
       swapcontext(&scheduler, &threads[self].context);
       again |= threads[self].state == at_warp;
     }
@@ -221,11 +221,11 @@ void warpgroup_product(Type left, Type right, bool saturate, int columns, bool a
 void commit_products() { threads[self].products.commit(); }
 void await_products(int in_flight) { threads[self].products.await(in_flight); }
 
-// sizes: first block, last block + 1, threads across, threads down, shared bytes, backwards.
+// sizes: first block, last block + 1, threads along x, y and z, shared bytes, backwards.
 void launch(void (*function)(void**), void** arguments, const int* sizes) {
   constexpr int stack_bytes = 1 << 18, guard_bytes = 64;
-  int width = sizes[2], count = width * sizes[3], warps = (count + 31) / 32;
-  shared_bytes = sizes[4], backwards = sizes[5];
+  int width = sizes[2], height = sizes[3], count = width * height * sizes[4], warps = (count + 31) / 32;
+  shared_bytes = sizes[5], backwards = sizes[6];
   kernel = [=] { function(arguments); };
   char* stacks = (char*)malloc(size_t(count) * stack_bytes);
   shared_memory = (uchar*)aligned_alloc(1024, (shared_bytes + 2047) / 1024 * 1024);
@@ -241,7 +241,7 @@ void launch(void (*function)(void**), void** arguments, const int* sizes) {
       for (Thread& thread : threads) thread.state = ready;
       for (int w = 0; w < warps; ++w) {
         int first = 32 * (backwards ? warps - 1 - w : w);
-        run_warp(first, std::min(first + 32, count), width);
+        run_warp(first, std::min(first + 32, count), width, height);
       }
       // Every thread of a block must reach the same barriers.
       for (Thread& thread : threads) require(thread.state == threads[0].state);
