@@ -242,7 +242,7 @@ def _target_to_load(wanted: TargetLike, work_dir: WorkDir) -> Target:
     if wanted is not None or Target.current(allow_none=True) is not None:
         return resolve_target(wanted)
     if len(stored) == 1:
-        return resolve_target(stored[0])
+        return resolve_target(keys_that_suit(stored[0])[0])
     here = resolve_target()
     if stored and not set(keys_that_suit(target_key(here))) & set(stored):
         raise SchedlibError(

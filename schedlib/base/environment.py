@@ -2,6 +2,7 @@
 
 import math
 import os
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -11,10 +12,11 @@ from packaging.specifiers import SpecifierSet
 from schedlib.base.errors import SchedlibError
 
 REQUIRED = {"apache-tvm": ">=0.27.0.post1,<0.28", "apache-tvm-ffi": ">=0.1.14.post0,<0.1.15"}
-# Read now, since TVM narrows the mask of a thread that runs a kernel.
-CPUS = sorted(
-    os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-)
+# Before a number that we put in TVM's settings. TVM reads past it, and a child process can tell
+# that the user did not choose that number.
+_OURS = "+"
+_COUNT, _BINDING = "TVM_NUM_THREADS", "TVM_BIND_THREADS"
+_SYSTEM_CPUS = Path("/sys/devices/system/cpu")
 
 
 class UnusableInstall(SchedlibError, ImportError):
@@ -34,33 +36,57 @@ def check_versions() -> None:
             raise UnusableInstall(f"{fault}. Run: pip install {pins}")
 
 
+def allowed_cpus() -> set[int]:
+    """The calling thread's affinity mask, as it is now."""
+    has_mask = hasattr(os, "sched_getaffinity")
+    return os.sched_getaffinity(0) if has_mask else set(range(os.cpu_count() or 1))
+
+
 def usable_cores() -> int:
-    """Physical cores that this process may use, within its affinity mask and CPU quota."""
+    """Physical cores that this thread may use, within its affinity mask and CPU quota."""
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or 1
-    cores = {
-        read_setting(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu
-        for cpu in CPUS
-    }
+    cores = {_fact_of(cpu, "topology/thread_siblings_list") or cpu for cpu in allowed_cpus()}
     return min(len(cores), cpu_quota() or len(cores))
 
 
-def thread_count() -> int:
-    """The threads that compiled code runs on in this process."""
-    for name in ("TVM_NUM_THREADS", "OMP_NUM_THREADS"):
+def chosen_threads() -> int | None:
+    """The count that the user has set in the environment."""
+    for name in (_COUNT, "OMP_NUM_THREADS"):
         chosen = os.environ.get(name, "").partition(",")[0].strip()  # OpenMP takes a list.
         if chosen.isdecimal():
             return max(int(chosen), 1)
-    return usable_cores()
+    return None
+
+
+def thread_count() -> int:
+    """The threads that compiled code runs on."""
+    return chosen_threads() or usable_cores()
+
+
+def may_pin(threads: int) -> bool:
+    """Else threads pinned to CPUs 0..n may be siblings, or where every other such process is."""
+    return threads == usable_cores() == os.cpu_count()
 
 
 def use_all_cores() -> None:
     """TVM's runtime assumes that half of all x86 CPUs are hyperthreads, and leaves them idle."""
-    os.environ["TVM_NUM_THREADS"] = str(threads := thread_count())
-    if not threads == usable_cores() == os.cpu_count():
-        # TVM would pin its threads to CPUs 0..n, which may be siblings, outside our mask, or
-        # where every other such process is.
-        os.environ.setdefault("TVM_BIND_THREADS", "0")
+    if not os.environ.get(_COUNT, "").strip().isdecimal():
+        os.environ[_COUNT] = f"{_OURS}{thread_count()}"
+    # With cores of several speeds, TVM's pinning would narrow the caller's mask to the fastest.
+    speeds = {_fact_of(cpu, "cpufreq/scaling_max_freq") for cpu in allowed_cpus()}
+    let_tvm_bind(may_pin(thread_count()) and len(speeds) == 1)
+
+
+def let_tvm_bind(allowed: bool) -> None:
+    """Whether TVM may set its threads' masks, unless the user has said."""
+    if os.environ.get(_BINDING, _OURS).startswith(_OURS):
+        os.environ[_BINDING] = f"{_OURS}{allowed:d}"
+
+
+@cache
+def _fact_of(cpu: int, name: str) -> str:
+    return read_setting(_SYSTEM_CPUS / f"cpu{cpu}" / name)
 
 
 def check_bytes(what: str, needed: int) -> None:

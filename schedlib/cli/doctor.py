@@ -37,7 +37,10 @@ def _findings(options: argparse.Namespace) -> Iterator[tuple[str, str]]:
     if is_cpu(target):
         cpu = cpu_of(target)
         yield "vectors", f"{cpu.registers} registers of {8 * cpu.vector_bytes} bits"
-        yield "cores", f"{cpu.chip.name}, with {cpu.chip.l2_bytes // 1024} KiB of L2 cache each"
+        model, row = target.attrs.get("mcpu", "generic"), cpu.chip.name
+        if not model.startswith(cpu.chip.models):
+            row = f"taken for {row}, the nearest that the cost model knows"
+        yield "cores", f"{row}, with {cpu.chip.l2_bytes // 1024} KiB of L2 cache each"
     running = tvm.runtime.num_threads()
     yield "threads", f"{running} running; {thread_count()} wanted; {usable_cores()} usable cores"
 

@@ -45,7 +45,7 @@ def _on_chosen_threads(command: Command) -> Command:
     def run(options: argparse.Namespace) -> None:
         if options.threads is None:
             return command(options)
-        count, before = checked_count(options.threads), str(thread_count())
+        count, before = checked_count(options.threads), os.environ.get("TVM_NUM_THREADS", "")
         if options.target and (config := target_config(options.target))["kind"] == "llvm":
             options.target = config | {"num-cores": count}
         os.environ["TVM_NUM_THREADS"] = str(count)

@@ -15,12 +15,12 @@ from tvm.runtime import Device, Executable, Tensor
 from tvm.runtime.vm import VirtualMachine
 
 from schedlib.base import ffi
-from schedlib.base.environment import thread_count
+from schedlib.base.environment import chosen_threads
 from schedlib.base.errors import FAULTS, SchedlibError, summarize
 from schedlib.pipeline.manifest import FUNCTION, Manifest, TensorSpec
 from schedlib.runtime.tensors import as_array, as_tensor
 from schedlib.runtime.threads import checked_count, run_on
-from schedlib.target.features import lacking
+from schedlib.target.host import lacking
 
 # TVM keeps every block that it has used, by size, so each new length would add to its memory.
 _SHAPES_KEPT = 8
@@ -49,7 +49,7 @@ class Model:
         threads: int | None = None,
         device: str | Device | None = None,
     ):
-        self._threads = thread_count() if threads is None else checked_count(threads)
+        self._threads = chosen_threads() if threads is None else checked_count(threads)
         label = "This executable" if isinstance(library, Executable) else str(library)
         self._module = _open(library)
         self._manifest = _manifest_of(self._module, label)

@@ -1,13 +1,11 @@
 """The facts about a CPU that defaults are reasoned from."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
 from tvm.target import Target, codegen
 
-from schedlib.base.environment import read_setting
-from schedlib.target.microarchitectures import KIB, Microarchitecture, microarchitecture_of
+from schedlib.target.microarchitectures import Microarchitecture, from_label, microarchitecture_of
 from schedlib.target.resolve import architecture
 
 
@@ -25,31 +23,21 @@ class Cpu:
 
 
 def cpu_of(target: Target) -> Cpu:
-    """The facts of a resolved LLVM target."""
+    """The facts of an LLVM target. None comes from the machine that asks."""
     return _cpu_of(str(target))
 
 
 @cache
 def _cpu_of(target_json: str) -> Cpu:
-    target = Target(target_json)
-    arch = architecture(target.attrs["mtriple"])
-    features = frozenset(codegen.llvm_get_cpu_features(target))
-    wide, model = "avx512f" in features, target.attrs.get("mcpu", "")
-    chip = microarchitecture_of(model, "neon" in features)
+    attrs = (target := Target(target_json)).attrs
+    triple = str(attrs.get("mtriple") or codegen.llvm_get_system_triple())
+    arch, features = architecture(triple), frozenset(codegen.llvm_get_cpu_features(target))
+    wide, model = "avx512f" in features, str(attrs.get("mcpu", "generic"))
     return Cpu(
         architecture=arch,
         features=features,
         vector_bytes=64 if wide else 32 if "avx" in features else 16,
         registers=32 if wide or arch in ("aarch64", "riscv64") else 16,
-        cores=int(target.attrs["num-cores"]),
-        chip=replace(chip, l2_bytes=_own_l2_bytes(model) or chip.l2_bytes),
+        cores=int(attrs.get("num-cores", 1)),
+        chip=from_label(attrs.get("model", "")) or microarchitecture_of(triple, model, features),
     )
-
-
-def _own_l2_bytes(model: str) -> int | None:
-    if model == codegen.llvm_get_system_cpu():
-        for level in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-            size = read_setting(level / "size")
-            if read_setting(level / "level") == "2" and size.endswith("K"):
-                return int(size[:-1]) * KIB
-    return None

@@ -1,38 +1,39 @@
-"""The instructions that a library may hold, and which of them this machine lacks."""
+"""Which of LLVM's features are instructions that a kernel may hold."""
 
 import re
-from collections.abc import Iterable
 from functools import cache
 
 from tvm.target import Target, codegen
 
-from schedlib.base import ffi
-from schedlib.base.environment import read_setting
-
 # LLVM also lists tuning flags, and system instructions that no kernel holds and hypervisors hide.
-_X86 = re.compile(r"s?sse[\d.a]+|avx(?!512vp2).*|fma4?|xop|f16c|bmi2?|lzcnt|popcnt|movbe|gfni|egpr")
+_X86 = re.compile(
+    r"s?sse[\d.a]+|avx(?!512vp2).*|amx-.*|fma4?|xop|tbm|f16c|bmi2?|lzcnt|popcnt|movbe|gfni"
+    r"|egpr|ndd|nf|ccmp|cf|zu|ppx|push2pop2"
+)
 # LLVM does not ask an ARM CPU about these, so they go by Linux's names.
-_ARM = {"dotprod": "asimddp", "fullfp16": "asimdhp"} | {
-    n: n for n in ("i8mm", "bf16", "sve", "sve2")
+LINUX_NAMES = {
+    "dotprod": "asimddp",
+    "fullfp16": "asimdhp",
+    "fp16fml": "asimdfhm",
+    "rdm": "asimdrdm",
+    "complxnum": "fcma",
+    "fptoint": "frint",
+    **{name: name for name in ("i8mm", "bf16", "sve", "sve2", "sme")},
 }
 
 
-def needed_features(target: Target) -> list[str]:
-    names = [
-        str(f) for f in codegen.llvm_get_cpu_features(target) if _X86.fullmatch(f) or f in _ARM
-    ]
-    if target.attrs.get("mcpu") == codegen.llvm_get_system_cpu() and "mattr" not in target.attrs:
-        return sorted(set(names) - set(lacking(names)))  # It is for this very machine.
-    return sorted(names)
-
-
-def lacking(features: Iterable[str]) -> list[str]:
-    present = _host_features()
-    return [name for name in features if not present.get(name, True)]
+def is_instruction_set(feature: str) -> bool:
+    return bool(_X86.fullmatch(feature)) or feature in (*LINUX_NAMES, "neon", "vfp4")
 
 
 @cache
-def _host_features() -> dict[str, bool]:
-    listed = re.search(r"^Features\s*:(.*)", read_setting("/proc/cpuinfo"), re.MULTILINE)
-    arm = {name: flag in listed[1].split() for name, flag in _ARM.items()} if listed else {}
-    return arm | ffi.host_cpu_features()
+def features_of(triple: str, model: str, changes: tuple[str, ...] = ()) -> frozenset[str]:
+    """All that LLVM lists for a CPU, after `changes` such as "+avx2"."""
+    target = Target({"kind": "llvm", "mtriple": triple, "mcpu": model, "mattr": list(changes)})
+    return frozenset(map(str, codegen.llvm_get_cpu_features(target)))
+
+
+def needed_features(target: Target) -> list[str]:
+    """Compilers use AMX only when they are told to, and no schedule does."""
+    names = filter(is_instruction_set, map(str, codegen.llvm_get_cpu_features(target)))
+    return sorted(name for name in names if not name.startswith(("amx", "sme")))

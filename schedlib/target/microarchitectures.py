@@ -7,10 +7,17 @@ has half as many. The numbers only rank choices: a wrong one costs speed, and ne
 """
 
 import math
+import re
 from dataclasses import dataclass, replace
+from functools import cache
+
+from tvm.target import Target, codegen
+
+from schedlib.target.features import features_of, is_instruction_set
 
 KIB, MIB = 2**10, 2**20
 LINE_BYTES = 64
+_AMD_ONLY = "sse4a"  # Every AMD core has it, and none of Intel's. A masked name may hide the maker.
 
 
 @dataclass(frozen=True)
@@ -23,7 +30,7 @@ class Microarchitecture:
     fma_latency: int  # cycles from one addition to a sum until the next
     l1_bytes: int
     l1_ways: int
-    l2_bytes: int  # for each core: a shared cache is divided. A running machine states its own.
+    l2_bytes: int  # for each core: a shared cache is divided
     l3_bytes: int  # that one core can reach, in a common part; 0 if there is none
     in_order: bool = False  # Loads then add to the arithmetic, and do not hide behind it.
     bfloat16_pays: bool = False  # Nominal: only Zen starts `vdpbf16ps` as often as an FMA.
@@ -99,10 +106,47 @@ TABLE = (
     _arm(_row("Neoverse N", "neoverse", _NEOVERSE, (2, 2, 4), (64, 4, 1024, 32))),
     _arm(_row("Apple", "apple", _NOMINAL, (4, 3, 4), (128, 8, 3072, 8))),
 )
-# Small caches and a long latency, which cost a better core little.
+# For an architecture with no row: small caches and a long latency, which cost a better core little.
 UNKNOWN = _row("unknown", "", "none: a cautious guess", (2, 2, 5), (32, 8, 256, 4))
 
 
-def microarchitecture_of(model: str, has_neon: bool) -> Microarchitecture:
-    unknown = _arm(UNKNOWN) if has_neon else UNKNOWN
-    return next((row for row in TABLE if model.startswith(row.models)), unknown)
+def row_named(model: str) -> Microarchitecture | None:
+    return next((row for row in TABLE if model.startswith(row.models)), None)
+
+
+@cache
+def microarchitecture_of(
+    triple: str, model: str, features: frozenset[str], l2_bytes: int | None = None
+) -> Microarchitecture:
+    """The row of a CPU's name. If it has none, or its features belie that name, the nearest."""
+    row, own = row_named(model), set(filter(is_instruction_set, features))
+    gained = own - features_of(triple, model)
+    if row is None or any(name.startswith(("avx", "amx", _AMD_ONLY)) for name in gained):
+        row = _nearest(triple, own, l2_bytes)
+    return replace(row, l2_bytes=l2_bytes or row.l2_bytes)
+
+
+def _nearest(triple: str, own: set[str], l2_bytes: int | None) -> Microarchitecture:
+    known = codegen.llvm_get_cpu_archlist(Target({"kind": "llvm", "mtriple": triple}))
+    # LLVM names every core of Apple's, so one with no name is not theirs.
+    rows = {m: row for m in map(str, known) if (row := row_named(m)) and row.name != "Apple"}
+
+    def distance(model: str) -> tuple[float, ...]:
+        row = rows[model]
+        differing = own ^ set(filter(is_instruction_set, features_of(triple, model)))
+        other_maker = _AMD_ONLY in differing
+        caches = abs(math.log((l2_bytes or row.l2_bytes) / row.l2_bytes))
+        return other_maker, len(differing), caches, row.in_order, TABLE.index(row)
+
+    return rows[min(rows, key=distance)] if rows else UNKNOWN
+
+
+def label_of(chip: Microarchitecture) -> str:
+    """For a target's `model`: a row and its L2, where the CPU's name would give others."""
+    return f"{(chip.models or ('unknown',))[0]}-l2-{chip.l2_bytes // KIB}k"
+
+
+def from_label(label: str) -> Microarchitecture | None:
+    if not (match := re.fullmatch(r"(.+)-l2-([1-9]\d*)k", label)):
+        return None
+    return replace(row_named(match[1]) or UNKNOWN, l2_bytes=int(match[2]) * KIB)

@@ -10,10 +10,12 @@ from typing import Any, TypeAlias
 import tvm
 from tvm.target import Target, TargetKind, codegen
 
-from schedlib.base import ffi
-from schedlib.base.environment import thread_count
+from schedlib.base.environment import thread_count, use_all_cores
 from schedlib.base.errors import FAULTS, SchedlibError, summarize
+from schedlib.target.features import features_of, needed_features
 from schedlib.target.gpu import HOPPER, capability_of
+from schedlib.target.host import first_host_facts, host_facts, lacking
+from schedlib.target.microarchitectures import from_label
 from schedlib.target.nvrtc import find_headers
 
 TargetLike: TypeAlias = Target | Mapping[str, Any] | str | None
@@ -37,8 +39,6 @@ _PLAIN_HOPPER = "sm_90"
 _MOST_CORES = 2**16
 _SPELLINGS = {"arm64": "aarch64", "amd64": "x86_64", "i686": "i386", "i586": "i386", "i486": "i386"}
 _SPELLINGS |= {f"ppc{rest}": f"powerpc{rest}" for rest in ("", "64", "64le")}
-# A hypervisor may hide these from a CPU model that has them.
-_MASKABLE_FEATURES = ("avx", "avx2", "fma", "avx512f", "avx512vnni", "avxvnni")
 
 
 def resolve_target(target: TargetLike = None) -> Target:
@@ -120,7 +120,7 @@ def missing_here(target: Target) -> str:
     """What this machine lacks to run a CPU target's code, or ""."""
     if not is_native(target.attrs["mtriple"]):
         return f"the {architecture(target.attrs['mtriple'])} architecture"
-    return ", ".join(_hidden_features(target_config(target)))
+    return ", ".join(lacking(needed_features(target)))
 
 
 def target_key(target: Target) -> str:
@@ -128,6 +128,8 @@ def target_key(target: Target) -> str:
     attrs = target.attrs
     names = ("mtriple", "mcpu", "mattr", "mfloat-abi", "num-cores", "arch")
     facts = {name: attrs[name] for name in names if name in attrs}
+    if from_label(attrs.get("model", "")):  # In TVM's tags it only names a product.
+        facts["model"] = attrs["model"]
     if "mattr" in facts:
         facts["mattr"] = ",".join(sorted(facts["mattr"]))
     if "mtriple" in facts:
@@ -137,9 +139,22 @@ def target_key(target: Target) -> str:
     return " ".join([target.kind.name, *(f"-{k}={v}" for k, v in facts.items() if v != "")])
 
 
-def keys_that_suit(key: str) -> tuple[str, str]:
-    """Whose records a target may use: its own, and Hopper's without its own instructions."""
-    return key, key.replace(HOPPER, _PLAIN_HOPPER)
+def keys_that_suit(key: str) -> list[str]:
+    """Whose records a target may use, under today's name for it first.
+
+    Hopper may use those that leave out its own instructions, and this machine those that it tuned
+    when less was asked of it.
+    """
+    if not (cores := re.search(r"^llvm .* -num-cores=(\d+)", key)):
+        return [key, key.replace(HOPPER, _PLAIN_HOPPER)]
+    own = _own_keys(int(cores[1]))
+    return own if key in own else [key]
+
+
+@cache
+def _own_keys(cores: int) -> list[str]:
+    common = {"kind": "llvm", "mtriple": codegen.llvm_get_system_triple(), "num-cores": cores}
+    return [target_key(Target(common | facts)) for facts in (host_facts(), first_host_facts())]
 
 
 def without_hoppers_own(target: Target) -> Target:
@@ -181,7 +196,8 @@ def _option_value(text: str, option_type: str) -> Any:
 
 def _make_target(config: dict[str, Any]) -> Target:
     if config.get("mcpu") == "native":
-        config["mcpu"] = codegen.llvm_get_system_cpu()
+        here, asked = host_facts(), config.get("mattr")
+        config |= here | ({"mattr": [*here.get("mattr", []), *asked]} if asked else {})
     if config.get("kind") == "cuda" and "arch" not in config:
         gpu = tvm.cuda(0)
         arch = f"sm_{gpu.compute_version.replace('.', '')}" if gpu.exist else _ASSUMED_GPU
@@ -224,26 +240,18 @@ def _check_llvm_names(config: Mapping[str, Any]) -> None:
             )
 
 
-@cache
 def _is_feature(name: str, triple: str) -> bool:
-    target = Target({"kind": "llvm", "mtriple": triple, "mattr": [f"+{name}"]})
-    return name in codegen.llvm_get_cpu_features(target)
+    return name in features_of(triple, "generic", (f"+{name}",))
 
 
 def _complete_cpu(config: dict[str, Any]) -> None:
     native = is_native(config["mtriple"])
+    if native:
+        use_all_cores()  # A kernel may be about to run, under another mask than at import.
     if native and "mcpu" not in config and "mattr" not in config:
-        config["mcpu"] = codegen.llvm_get_system_cpu()
-        if hidden := _hidden_features(config):
-            config["mattr"] = [f"-{feature}" for feature in hidden]
+        config |= host_facts() | config
     config.setdefault("num-cores", thread_count() if native else _ASSUMED_BOARD_CORES)
     if not 1 <= config["num-cores"] <= _MOST_CORES:
         raise SchedlibError(
             f"num-cores must be at least 1 and at most {_MOST_CORES}, not {config['num-cores']}."
         )
-
-
-def _hidden_features(config: dict[str, Any]) -> list[str]:
-    present = ffi.host_cpu_features()
-    promised = codegen.llvm_get_cpu_features(Target(config))
-    return [f for f in _MASKABLE_FEATURES if f in promised and not present.get(f, True)]
