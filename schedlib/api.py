@@ -10,13 +10,13 @@ from tvm.s_tir.meta_schedule import Builder, Runner
 from tvm.s_tir.meta_schedule.space_generator import ScheduleFn
 from tvm.target import Target
 
-from schedlib import graph
-from schedlib.base.errors import SchedlibError
+from schedlib.base.errors import SchedlibError, warn
 from schedlib.base.options import AUTO, GENERIC, Options, ScheduleLike, Selection
 from schedlib.database.work_dir import PathLike, WorkDir
-from schedlib.forms.winograd import WINOGRAD
+from schedlib.forms import WINOGRAD
 from schedlib.graph import key_value_cache
 from schedlib.pipeline import Pipeline
+from schedlib.pipeline.forms import Forms
 from schedlib.pipeline.modules import ModuleLike, as_module
 from schedlib.pipeline.report import Report
 from schedlib.rules.registry import check_knob_names, find_schedulers
@@ -35,6 +35,7 @@ from schedlib.tuning.courses import check_caches, courses_of
 from schedlib.tuning.harness import open_harness
 from schedlib.tuning.plan import Plan
 from schedlib.tuning.progress import Progress
+from schedlib.tuning.referee import Referee
 from schedlib.tuning.sizes import check_sizes
 from schedlib.tuning.space import schedule_space
 from schedlib.tuning.stock import CheckingRunner, FinishingBuilder
@@ -44,12 +45,17 @@ from schedlib.tuning.tuner import Tuner
 _ASSEMBLY_SECONDS_EACH = 0.1  # of a time budget, to finish a function once it is tuned
 
 
-def prepare(mod: ModuleLike, target: TargetLike = None) -> ir.IRModule:
+def prepare(mod: ModuleLike, target: TargetLike = None, *, forms: bool = False) -> ir.IRModule:
     """Lower a Relax module to fused PrimFuncs: fold constants, choose layouts, legalize, fuse.
 
-    A module with no high-level operators comes back as it is.
+    A module with no high-level operators comes back as it is. With `forms`, the functions are
+    those that `compile` would schedule, such as fused attention, for another tuner to search.
     """
-    return graph.prepare(as_module(mod), resolve_target(target))
+    mod, chooser = as_module(mod), Forms(Options(resolve_target(target)))
+    prepared = chooser.choose_graph(mod) if forms else chooser.prepare(mod)
+    if chooser.warnings:
+        warn(" ".join(chooser.warnings))
+    return prepared
 
 
 def with_fixed_cache(mod: ModuleLike, capacity: int) -> ir.IRModule:
@@ -153,8 +159,9 @@ def tune(
         pipeline = Pipeline(mod, options)
         wanted = check_sizes(sizes, pipeline.mod)
         with WorkDir(work_dir, create=True) as directory:
-            tasks = (plan := Plan(pipeline, directory, generic, seed)).tasks()
             budget.reserved = 0.2 + _ASSEMBLY_SECONDS_EACH * len(pipeline.selected)
+            pipeline = Referee(harness, directory, budget, wanted).judge(pipeline)
+            tasks = (plan := Plan(pipeline, directory, generic, seed)).tasks()
             with Progress(budget, shown=progress and bool(tasks)) as bar:
                 courses = courses_of(pipeline.mod, tasks, wanted, caches)
                 Tuner(courses, harness, directory, budget, bar).run()
@@ -194,7 +201,7 @@ def verify(
     rpc_tracker: str | None = None,
     cross_compiler: str | None = None,
 ) -> Report:
-    """Run each function as `compile` would build it, and raise if it differs from its original.
+    """Run each form and function that `compile` would build, and raise if it is wrong.
 
     `inputs` are the arrays of a model's `main` or of a lone function, in order or by name. Without
     them, data is made up. `sizes` says, by name, where to try each symbolic extent.
@@ -234,7 +241,7 @@ def planned(
     with nullcontext() if work_dir is None else WorkDir(work_dir) as directory:
         target = resolve_target(target) if directory is None else _target_to_load(target, directory)
         options = Options(target, without_forms=skipped, portable=portable, **settings)
-        return Pipeline(mod, options, directory).decide(directory)
+        return Pipeline(mod, options, directory).decide()
 
 
 def _target_to_load(wanted: TargetLike, work_dir: WorkDir) -> Target:

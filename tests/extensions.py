@@ -1,13 +1,18 @@
-"""A micro-kernel and three forms, written as a newcomer would add them."""
+"""A micro-kernel and some forms, written as a newcomer would add them."""
+
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
-from tvm import ir, te, tirx
+from tvm import ir, relax, te, tirx
 
 from schedlib.analysis.edits import rewrite
 from schedlib.analysis.ir import find
 from schedlib.analysis.reductions import product_types
 from schedlib.analysis.stages import read_stages
-from schedlib.forms.form import Form, Rewrite
+from schedlib.forms.form import Form, Level, Rewrite
+from schedlib.graph.regions import Steps, merged
+from schedlib.graph.rewriter import rewrite_graph
 from schedlib.intrinsics.micro_kernels import MicroKernel
 
 
@@ -40,8 +45,12 @@ def plain_product(func):
     return (i.size, k.size, j.size) if strides == [1, 1] else None
 
 
-def with_weights_transposed(func, constants, target):
-    if 1 not in constants or len(read_stages(func)) != 1 or not (sizes := plain_product(func)):
+def with_weights_transposed(func, context):
+    if (
+        1 not in context.constants
+        or len(read_stages(func)) != 1
+        or not (sizes := plain_product(func))
+    ):
         return None
     m, depth, n = sizes
     a, b, k = te.placeholder((m, depth)), te.placeholder((n, depth)), te.reduce_axis((0, depth))
@@ -50,21 +59,45 @@ def with_weights_transposed(func, constants, target):
     return Rewrite(new, pays=True, converters={1: lambda weights: np.ascontiguousarray(weights.T)})
 
 
-TRANSPOSED = Form("transposed", "the transposed form", "dense", with_weights_transposed)
+TRANSPOSED = Form(
+    "transposed", "the transposed form", Level.FUNCTION, with_weights_transposed, "dense"
+)
 
 
-def as_one_function(func, constants, target):
-    return Rewrite(func, pays=True) if plain_product(func) else None
+def as_one_function(mod, context, spoil=lambda func: func):
+    """A product, and the product before it."""
+    steps = Steps(mod, mod["main"])
+
+    def merge(graph, call):
+        last = steps.by_var.get(graph.binding)
+        if not (last and last.stages and (first := steps.producer(last.operands[0]))):
+            return None
+        func, operands = merged(mod, [first, last])
+        return relax.call_tir(graph.builder.add_func(spoil(func), "both"), operands, call.ty)
+
+    changed = rewrite_graph(mod, merge)
+    return Rewrite(changed) if "both" in changed else None
 
 
-MERGED = Form("merged", "one function", "dense", as_one_function, calls=2)
+MERGED = Form("merged", "one function", Level.CALLS, as_one_function)
 
 
-def with_factors_swapped(func, constants, target):
+def a_little_too_large(func):
+    def scaled(product):
+        return tirx.Mul(product.a * 1.001, product.b) if find(product, ir.TensorLoad) else product
+
+    return func.with_body(rewrite(func.body, tirx.Mul, scaled))
+
+
+# Its function is a sound one, which any schedule gets right. It is only not what it replaces.
+WRONGLY_MERGED = replace(MERGED, rewrite=partial(as_one_function, spoil=a_little_too_large))
+
+
+def with_factors_swapped(func, context):
     def swap(product):
         return tirx.Mul(product.b, product.a) if find(product, ir.TensorLoad) else product
 
     return Rewrite(func.with_body(rewrite(func.body, tirx.Mul, swap)), pays=True)
 
 
-SWAPPED = Form("swapped", "the swapped form", "dense", with_factors_swapped)
+SWAPPED = Form("swapped", "the swapped form", Level.FUNCTION, with_factors_swapped, "dense")

@@ -69,10 +69,8 @@ def set_times(path, of_forms, of_others):
             work_dir.note(Final(record.trial, {record.trial: seconds}))
 
 
-@pytest.mark.parametrize(
-    ("form", "functions"), [(extensions.TRANSPOSED, 2), (extensions.MERGED, 1)], ids=["one", "two"]
-)
-def test_a_form_that_only_compile_may_take(monkeypatch, tmp_path, capsys, form, functions):
+def test_a_form_that_only_compile_may_take(monkeypatch, tmp_path, capsys):
+    form, functions = extensions.TRANSPOSED, 2
     monkeypatch.setitem(FORMS, form.name, form)
     n = Net(9, 20)
     model = n.model(n("MatMul", n("MatMul", "x", n.weight(20, 33)), n.weight(33, 17)))
@@ -99,8 +97,8 @@ def test_a_form_that_only_compile_may_take(monkeypatch, tmp_path, capsys, form, 
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("form", [extensions.TRANSPOSED, extensions.MERGED], ids=["one", "two"])
-def test_a_form_is_verified_against_what_it_replaces(monkeypatch, form):
+def test_a_form_is_verified_against_what_it_replaces(monkeypatch):
+    form = extensions.TRANSPOSED
     monkeypatch.setitem(FORMS, form.name, form)
     n = Net(9, 20)
     mod = from_onnx(n.model(n("MatMul", n("MatMul", "x", n.weight(20, 33)), n.weight(33, 17))))

@@ -212,7 +212,6 @@ def _planned(mod: ir.IRModule, options: argparse.Namespace) -> Pipeline:
 
 def _profile_table(profile: dict[str, tuple[int, float]], report: schedlib.Report) -> str:
     rows = {row.function: row for row in report}
-    rows |= {f"{name}_in_place": row for name, row in rows.items()}
     total = sum(seconds for _, seconds in profile.values())
     lines = [
         [

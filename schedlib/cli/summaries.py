@@ -50,7 +50,7 @@ def summarize_group(work_dir: WorkDir, group: list[Record]) -> Summary:
         trials=len(group),
         failures=dict(Counter((tried and tried.failure) or "unknown" for tried in failed)),
         form=form,
-        replaces=[member for name in names for member in name.split("+")],
+        replaces=[*names],
     )
 
 

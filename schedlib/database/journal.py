@@ -2,18 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
 import msgspec
 
 from schedlib.base.errors import SchedlibError
 from schedlib.database.lines import LineFile
-from schedlib.database.records import Record
+from schedlib.database.records import Record, key_of_target
+from schedlib.target.resolve import keys_that_suit
 
 FORMAT = 1
 # Before records had a field for their form, the only one was marked in its function's name.
 _FIRST_FORM = "Winograd"
 Failure: TypeAlias = Literal["build", "crash", "timeout", "wrong"]
+# Of two findings on one graph, as after a merge, the one that is further right holds.
+Finding: TypeAlias = Literal["left out", "open", "taken", "slower", "wrong"]
 
 
 class Header(msgspec.Struct):
@@ -42,7 +45,28 @@ class Final(msgspec.Struct, tag="final", omit_defaults=True):
     taken: bool | None = None  # for another form of a function: whether it is to replace that
 
 
-Entry: TypeAlias = Named | Tried | Final
+class Verdict(msgspec.Struct, tag="form", omit_defaults=True, frozen=True):
+    """On a form of a whole graph."""
+
+    form: str
+    graph: str  # a digest of the functions that the graph has in that form
+    target: str  # as JSON, as in a record
+    finding: Finding
+    cause: str = ""
+    checked: int = 0  # regions, while it is open
+
+    def __post_init__(self) -> None:
+        try:
+            key_of_target(self.target.encode())
+        except SchedlibError as error:
+            raise ValueError(error) from error  # The line is then skipped, as damaged.
+
+    @property
+    def is_taken(self) -> bool:
+        return self.finding in ("open", "taken")
+
+
+Entry: TypeAlias = Named | Tried | Final | Verdict
 _HEADER = msgspec.json.Decoder(Header)
 _ENTRY = msgspec.json.Decoder(Entry)
 
@@ -54,6 +78,7 @@ class Journal:
         self._named: dict[tuple[str, str], Named] = {}
         self.trials: dict[str, Tried] = {}
         self.finals: list[Final] = []
+        self.verdicts: dict[str, list[Verdict]] = {}  # by form
         self._last_final: dict[str, Final] = {}
         # Found wrong once is wrong, whatever any other run of the same trial says.
         self._wrong: set[str] = set()
@@ -77,13 +102,25 @@ class Journal:
         elif isinstance(entry, Tried):
             self.trials[entry.trial] = entry
             self._wrong.update([entry.trial] if entry.failure == "wrong" else [])
+        elif isinstance(entry, Verdict):
+            self.verdicts.setdefault(entry.form, []).append(entry)
         else:
             self.finals.append(entry)
             self._last_final.update(dict.fromkeys(entry.seconds, entry))
             self._wrong.update(trial for trial, time in entry.seconds.items() if time is None)
 
     def entries(self) -> list[Entry]:
-        return [*self._named.values(), *self.trials.values(), *self.finals]
+        verdicts = [verdict for own in self.verdicts.values() for verdict in own]
+        return [*self._named.values(), *self.trials.values(), *self.finals, *verdicts]
+
+    def verdict(self, form: str, graph: str, target: str) -> Verdict | None:
+        alike = [v for v in self.verdicts.get(form, []) if v.graph == graph]
+        own = [v for v in alike if key_of_target(v.target.encode()) in keys_that_suit(target)]
+        return max(own, key=lambda v: (get_args(Finding).index(v.finding), v.checked), default=None)
+
+    def found_wrong(self, form: str) -> Verdict | None:
+        """On any graph and target."""
+        return next((v for v in self.verdicts.get(form, []) if v.finding == "wrong"), None)
 
     def seconds(self, record: Record) -> float | None:
         """A record's most careful time."""

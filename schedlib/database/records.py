@@ -43,6 +43,10 @@ class Record:
         return self.recipe.constants if self.recipe else []
 
     @property
+    def suits_any_graph(self) -> bool:
+        return bool(self.recipe and self.recipe.any_graph)
+
+    @property
     def schedule(self) -> str:
         return self.recipe.schedule if self.recipe else "generic"
 

@@ -13,6 +13,7 @@ from schedlib.analysis.ir import find
 from schedlib.analysis.stages import Stage, read_stages
 from schedlib.base.errors import DoesNotFit
 from schedlib.canonical import respell
+from schedlib.forms.form import Context, Form, Level, Rewrite
 from schedlib.graph.regions import Step, Steps, merged
 from schedlib.graph.rewriter import Graph, rewrite_graph
 
@@ -21,7 +22,7 @@ Merged = tuple[tirx.PrimFunc, list[ir.Expr]]
 Known = dict[StructuralKey, bool]  # whether the rule takes a function
 
 
-def fuse_attention(mod: ir.IRModule) -> ir.IRModule:
+def _rewrite(mod: ir.IRModule, _: Context) -> Rewrite | None:
     found: dict[ir.Var, Merged] = {}
     for func in mod.functions.values():
         if isinstance(func, relax.Function):
@@ -33,7 +34,12 @@ def fuse_attention(mod: ir.IRModule) -> ir.IRModule:
         func, operands = found[graph.binding]
         return relax.call_tir(graph.builder.add_func(func, "fused_attention"), operands, call.ty)
 
-    return rewrite_graph(mod, call_merged) if found else mod
+    return Rewrite(rewrite_graph(mod, call_merged)) if found else None
+
+
+FUSED_ATTENTION = Form(
+    "attention", "fused attention", Level.CALLS, _rewrite, knobs=("block_queries", "block_keys")
+)
 
 
 def _find(mod: ir.IRModule, steps: Steps) -> dict[ir.Var, Merged]:

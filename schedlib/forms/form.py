@@ -1,7 +1,9 @@
-"""A form: another way to compute one or more prepared functions."""
+"""A form: another way to compute a region of one or more calls."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
 
 import numpy as np
 from tvm import ir, tirx
@@ -13,21 +15,43 @@ from schedlib.analysis.ir import find
 Converters = Mapping[int, Callable[[np.ndarray], np.ndarray]]
 
 
+class Level(Enum):
+    """What a form rewrites, in the order in which a module passes them."""
+
+    OPERATORS = auto()  # a module, ahead of `prepare`
+    CALLS = auto()  # a prepared module
+    FUNCTION = auto()  # one of its functions, and so every call of that
+    FINISHED = auto()  # the module once its functions are finished; only `compile` gets there
+
+
+@dataclass(frozen=True)
+class Context:
+    target: Target  # a CPU
+    constants: Collection[int] = ()  # of a function: the parameters that are constants at each call
+    # Of a finished module: its functions before their schedules, and how to finish a new one.
+    originals: Mapping[str, tirx.PrimFunc] = field(default_factory=dict)
+    finish: Callable[[tirx.PrimFunc], tirx.PrimFunc] = lambda func: func
+
+
 @dataclass(frozen=True)
 class Rewrite:
-    func: tirx.PrimFunc
-    pays: bool  # the form's own estimate, which counts until there are measurements
+    code: ir.IRModule | tirx.PrimFunc
+    pays: bool = True  # a function's own estimate, which counts until there are measurements
     converters: Converters = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Form:
-    name: str  # Records store it.
-    description: str  # `explain` says that a function is "in" this.
-    family: str  # of what it replaces
-    # From a function and the positions of its constants. None if the form does not apply.
-    rewrite: Callable[[tirx.PrimFunc, Collection[int], Target], Rewrite | None]
-    calls: int = 1  # With more, `rewrite` gets a chain of that many calls merged into one function.
+    name: str  # Work dirs store it.
+    description: str  # A function or a model is "in" this.
+    level: Level
+    # It returns None, or raises `DoesNotFit`, if the form does not apply.
+    rewrite: Callable[[Any, Context], Rewrite | None]
+    family: str = ""  # of the function that it replaces
+    knobs: tuple[str, ...] = ()  # that only its own functions have, so that a call may pin them
+
+    def refusal(self, subject: str, cause: str) -> str:
+        return f"{subject} is not in {self.description}, since {cause}."
 
 
 def convertible(func: tirx.PrimFunc, constants: Collection[int]) -> dict[ir.Var, int]:

@@ -19,6 +19,7 @@ from schedlib.analysis.ir import dtype_of, op_name, prim_funcs, same, static
 from schedlib.analysis.reductions import slides
 from schedlib.analysis.stages import Access, Axis, Stage, read_stages, volume
 from schedlib.canonical.cover import with_provable_cover
+from schedlib.forms.form import Context, Form, Level, Rewrite
 from schedlib.graph.regions import is_plain_call, open_stages
 from schedlib.graph.reshapes import axis_groups
 from schedlib.graph.rewriter import Graph, rewrite_graph, shape_of
@@ -32,7 +33,7 @@ class Offer:
     order: Order
 
 
-def keep_layouts(mod: ir.IRModule) -> ir.IRModule:
+def _rewrite(mod: ir.IRModule, _: Context) -> Rewrite | None:
     functions = prim_funcs(mod)
     stages = {name: own for name, func in functions.items() if (own := open_stages(func))}
     turning = {name for name, own in stages.items() if _may_turn(own)}
@@ -61,7 +62,10 @@ def keep_layouts(mod: ir.IRModule) -> ir.IRModule:
         return result
 
     changed = rewrite_graph(mod, visit) if turning else mod
-    return changed if is_changed else mod
+    return Rewrite(changed) if is_changed else None
+
+
+LAYOUTS = Form("layouts", "the layouts that its tensors lie in", Level.CALLS, _rewrite)
 
 
 class Kernel:

@@ -4,13 +4,10 @@ Adding ±128 gives them the other sign, and each sum starts from what that will 
 
     Σ x·w = −d·Σ w + Σ (x + d)·w
 
-Constant weights need no form, since `graph/integers` takes their sums ahead of time.
+Constant weights need no form, since the integer form takes their sums ahead of time.
 """
 
-from collections.abc import Collection
-
 from tvm import ir, s_tir, te, tirx
-from tvm.target import Target
 
 from schedlib.analysis.contraction import Contraction
 from schedlib.analysis.edits import (
@@ -24,26 +21,20 @@ from schedlib.analysis.edits import (
 from schedlib.analysis.ir import statements
 from schedlib.analysis.reductions import product_types
 from schedlib.analysis.stages import Access, Stage, read_stages, volume
-from schedlib.base.errors import DoesNotFit
-from schedlib.forms.form import Form, Rewrite
+from schedlib.forms.form import Context, Form, Level, Rewrite
 from schedlib.graph.integers.values import BYTES, offset
 from schedlib.intrinsics.micro_kernels import best_input_type
 from schedlib.target.cpu import cpu_of
-from schedlib.target.resolve import is_cpu
 
 # With fewer rows or columns, the extra pass over the other side costs what the instruction gains.
 _ENOUGH = 32
 
 
-def _rewrite(func: tirx.PrimFunc, constants: Collection[int], target: Target) -> Rewrite | None:
-    if not is_cpu(target) or not (wanted := best_input_type(cpu_of(target))):
+def _rewrite(func: tirx.PrimFunc, context: Context) -> Rewrite | None:
+    if not (wanted := best_input_type(cpu_of(context.target))):
         return None
-    try:
-        stages = read_stages(func)
-    except DoesNotFit:
-        return None
-    fixed = {func.params[position] for position in constants}
-    for position, stage in enumerate(stages):
+    fixed = {func.params[position] for position in context.constants}
+    for position, stage in enumerate(read_stages(func)):
         types, view = product_types(stage), Contraction.of(stage)
         if not types or types[2] != "int32" or not len(view.strips) == len(view.panels) == 1:
             continue
@@ -56,8 +47,8 @@ def _rewrite(func: tirx.PrimFunc, constants: Collection[int], target: Target) ->
     return None
 
 
-OFFSET_DENSE = Form("offset", "the offset form", "dense", _rewrite)
-OFFSET_CONV = Form("offset conv", "the offset form", "conv", _rewrite)
+OFFSET_DENSE = Form("offset", "the offset form", Level.FUNCTION, _rewrite, "dense")
+OFFSET_CONV = Form("offset conv", "the offset form", Level.FUNCTION, _rewrite, "conv")
 
 
 def _shifted(

@@ -32,6 +32,7 @@ from schedlib.analysis.ir import (
 )
 from schedlib.analysis.reductions import product_types
 from schedlib.analysis.stages import Stage
+from schedlib.forms.form import Context, Form, Level, Rewrite
 from schedlib.graph.regions import is_plain_call, open_stages
 from schedlib.graph.rewriter import Graph, rewrite_graph
 
@@ -85,7 +86,7 @@ class Transposed:
         return list(product(*(span.bands for span in self.spans)))
 
 
-def split_by_phase(mod: ir.IRModule) -> ir.IRModule:
+def _rewrite(mod: ir.IRModule, _: Context) -> Rewrite | None:
     @cache
     def rewritten(name: str) -> Any:
         conv = _find_transposed(mod[name])
@@ -107,8 +108,11 @@ def split_by_phase(mod: ir.IRModule) -> ir.IRModule:
         return relax.call_tir(callee, operands, call.ty)
 
     if not any(rewritten(variable.name_hint) for variable in mod.get_global_vars()):
-        return mod
-    return relax.transform.FoldConstant()(rewrite_graph(mod, split))
+        return None
+    return Rewrite(relax.transform.FoldConstant()(rewrite_graph(mod, split)))
+
+
+PHASES = Form("phases", "the form by phases", Level.CALLS, _rewrite)
 
 
 def _find_transposed(func: Any) -> Transposed | None:

@@ -10,11 +10,12 @@ from schedlib.analysis.edits import rewrite, substitute, with_parts
 from schedlib.analysis.effects import OPERATIONS, may_trap
 from schedlib.analysis.ir import dtype_of, find, is_float, variables
 from schedlib.analysis.stages import Stage
+from schedlib.forms.form import Context, Form, Level, Rewrite
 from schedlib.graph.regions import is_plain_call, open_stages
 from schedlib.graph.rewriter import Graph, rewrite_graph
 
 
-def tabulate(mod: ir.IRModule) -> ir.IRModule:
+def _rewrite(mod: ir.IRModule, _: Context) -> Rewrite | None:
     """Each table is a call of its own, which is then folded into a constant."""
     tabulated = cache(lambda name: _with_tables(mod[name]))
 
@@ -28,8 +29,11 @@ def tabulate(mod: ir.IRModule) -> ir.IRModule:
         return relax.call_tir(callee, [*operands, *tables], call.ty)
 
     if not any(tabulated(variable.name_hint) for variable in mod.get_global_vars()):
-        return mod
-    return relax.transform.FoldConstant()(rewrite_graph(mod, call_with_tables))
+        return None
+    return Rewrite(relax.transform.FoldConstant()(rewrite_graph(mod, call_with_tables)))
+
+
+TABLES = Form("tables", "the form by tables", Level.CALLS, _rewrite)
 
 
 def _with_tables(func: Any) -> tuple[tirx.PrimFunc, list[tuple[ir.Expr, ir.Var, ir.Expr]]] | None:

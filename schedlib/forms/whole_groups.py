@@ -4,34 +4,24 @@ Channels of zeros fill up the group that one instruction takes. Both sides get t
 that the original does not multiply is multiplied.
 """
 
-from collections.abc import Collection
 from functools import partial
 
 import numpy as np
 from tvm import ir, te, tirx
-from tvm.target import Target
 
 from schedlib.analysis.edits import constant_like, substitute, with_stage
 from schedlib.analysis.ir import static
 from schedlib.analysis.reductions import product_types, slides
 from schedlib.analysis.stages import Access, Stage, read_stages
-from schedlib.base.errors import DoesNotFit
-from schedlib.forms.form import Form, Rewrite, convertible
+from schedlib.forms.form import Context, Form, Level, Rewrite, convertible
 from schedlib.intrinsics.micro_kernels import MICRO_KERNELS
 from schedlib.target.cpu import cpu_of
-from schedlib.target.resolve import is_cpu
 
 
-def _rewrite(func: tirx.PrimFunc, constants: Collection[int], target: Target) -> Rewrite | None:
-    if not is_cpu(target):
-        return None
-    try:
-        stages = read_stages(func)
-    except DoesNotFit:
-        return None
-    fixed = convertible(func, constants)
-    kernels = [kernel for kernel in MICRO_KERNELS.values() if kernel.runs_on(cpu_of(target))]
-    for position, stage in enumerate(stages):
+def _rewrite(func: tirx.PrimFunc, context: Context) -> Rewrite | None:
+    fixed, cpu = convertible(func, context.constants), cpu_of(context.target)
+    kernels = [kernel for kernel in MICRO_KERNELS.values() if kernel.runs_on(cpu)]
+    for position, stage in enumerate(read_stages(func)):
         if not (types := product_types(stage)) or len(stage.reads) != 2 or not stage.reduced:
             continue
         (image, weights), channel = stage.reads, stage.reduced[-1]
@@ -54,7 +44,7 @@ def _rewrite(func: tirx.PrimFunc, constants: Collection[int], target: Target) ->
     return None
 
 
-WHOLE_GROUPS = Form("whole groups", "whole groups of channels", "conv", _rewrite)
+WHOLE_GROUPS = Form("whole groups", "whole groups of channels", Level.FUNCTION, _rewrite, "conv")
 
 
 def _filled(func: tirx.PrimFunc, position: int, stage: Stage, channels: int) -> tirx.PrimFunc:

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from tvm import ir, tirx
-from tvm.target import Target
 
 from schedlib.analysis.affine import Affine
 from schedlib.analysis.edits import with_stage
@@ -21,9 +20,8 @@ from schedlib.analysis.reductions import product_types
 from schedlib.analysis.stages import Access, Stage, read_stages
 from schedlib.analysis.winograd import count_tiles, fits_in_blocks, in_tiles
 from schedlib.base.errors import DoesNotFit
-from schedlib.forms.form import Form, Rewrite, convertible
+from schedlib.forms.form import Context, Form, Level, Rewrite, convertible
 from schedlib.target.cpu import Cpu, cpu_of
-from schedlib.target.resolve import is_cpu
 
 _WEIGHTS_TO_U = np.array([[2, 0, 0], [1, 1, 1], [-1, 1, -1], [0, 0, 2]]) / 2
 _FLOAT_BYTES = 4
@@ -42,14 +40,15 @@ class Convolution:
     output: ir.Var
 
 
-def _rewrite(func: tirx.PrimFunc, constants: Collection[int], target: Target) -> Rewrite | None:
-    if not is_cpu(target) or not (conv := _find_convolution(func, constants)):
+def _rewrite(func: tirx.PrimFunc, context: Context) -> Rewrite | None:
+    if not (conv := _find_convolution(func, context.constants)):
         return None
     position = [conv.weights.same_as(param) for param in func.params].index(True)
-    return Rewrite(_in_tiles(conv), _pays(conv, cpu_of(target)), {position: _transform_weights})
+    pays = _pays(conv, cpu_of(context.target))
+    return Rewrite(_in_tiles(conv), pays, {position: _transform_weights})
 
 
-WINOGRAD = Form("Winograd", "Winograd's form", "conv", _rewrite)
+WINOGRAD = Form("Winograd", "Winograd's form", Level.FUNCTION, _rewrite, "conv")
 
 
 def _pays(conv: Convolution, cpu: Cpu) -> bool:

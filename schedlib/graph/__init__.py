@@ -1,5 +1,8 @@
 """The Relax passes behind `prepare`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from tvm import ir, relax
 from tvm.target import Target
 
@@ -11,13 +14,12 @@ from schedlib.graph.batches import join_batches
 from schedlib.graph.folding import fold_batch_norm, simplify_views, unstack
 from schedlib.graph.fusion import fuse
 from schedlib.graph.halves import in_bfloat16, sum_in_float32
-from schedlib.graph.integers import in_integers
-from schedlib.graph.integers.values import BYTES, type_of
+from schedlib.graph.integers.values import type_of
 from schedlib.graph.layout import channels_last
 from schedlib.graph.matmul import fold_input_transposes, fold_output_transpose
 from schedlib.graph.norms import lower_norms
 from schedlib.graph.rewriter import GraphRewrite, rewrite_graph
-from schedlib.intrinsics.micro_kernels import best_input_type, multiplies_bfloat16
+from schedlib.intrinsics.micro_kernels import multiplies_bfloat16
 from schedlib.target.cpu import cpu_of
 from schedlib.target.resolve import is_cpu
 
@@ -29,40 +31,42 @@ _DECOMPOSED = ("nn.batch_norm", "sort", "argsort", "topk", "cumsum", "cumprod")
 def prepare(mod: ir.IRModule, target: Target, precision: str = "float32") -> ir.IRModule:
     if not high_level_operators(mod):
         return mod.clone()
+    with target, _lowering():
+        return _lower(_rewritten(simplify(mod), *_precision_rules(mod, target, precision)))
+
+
+def in_dataflow(mod: ir.IRModule) -> ir.IRModule:
+    """A rewrite sees only what is in a dataflow block."""
+    with _lowering():
+        return relax.transform.ConvertToDataflow(min_size=1)(mod)
+
+
+@contextmanager
+def _lowering() -> Iterator[None]:
     try:
-        with target, without_idle_warnings():
-            return _lower(_rewritten(simplify(mod), *_precision_rules(mod, target, precision)))
+        with without_idle_warnings():
+            yield
     except FAULTS as error:
         raise SchedlibError(f"TVM cannot lower this module: {cause_of(error, FAULTS)}") from error
 
 
-def with_integer_products(mod: ir.IRModule, target: Target) -> ir.IRModule:
-    """To be prepared in place of `mod`. It is `mod` itself unless that is quantized."""
-    types = {type_of(operand) for call in _calls(mod) for operand in call.args}
-    if not is_cpu(target) or types.isdisjoint(BYTES):
-        return mod
-    return in_integers(mod, best_input_type(cpu_of(target)))
-
-
 def simplify(mod: ir.IRModule) -> ir.IRModule:
     """The same graph of high-level operators, with its constants and batch norms folded."""
-    mod = relax.transform.ConvertToDataflow(min_size=1)(mod)
-    mod = _rewritten(
-        relax.transform.CanonicalizeBindings()(mod), simplify_views, unstack, lower_norms
-    )
+    mod = relax.transform.CanonicalizeBindings()(in_dataflow(mod))
+    mod = _rewritten(mod, simplify_views, unstack, lower_norms)
     mod = _rewritten(relax.transform.FoldConstant()(mod), fold_batch_norm)
-    norms = [call for call in _calls(mod) if op_name(call) == "nn.batch_norm"]
+    norms = [call for call in calls_in(mod) if op_name(call) == "nn.batch_norm"]
     if any(norm.attrs.training for norm in norms):
         return mod  # The next pass would turn these into inference ones.
     return relax.transform.DecomposeOpsForInference()(mod)
 
 
 def high_level_operators(mod: ir.IRModule) -> set[str]:
-    named = {op_name(call): call.op for call in _calls(mod) if op_name(call) not in ("", _VIEW)}
+    named = {op_name(call): call.op for call in calls_in(mod) if op_name(call) not in ("", _VIEW)}
     return {name for name, op in named.items() if name in _DECOMPOSED or _is_legalized(name, op)}
 
 
-def _calls(mod: ir.IRModule) -> list[ir.Call]:
+def calls_in(mod: ir.IRModule) -> list[ir.Call]:
     functions = [f for f in mod.functions.values() if isinstance(f, relax.Function)]
     return [call for f in functions if "Codegen" not in f.attrs for call in find(f.body, ir.Call)]
 
@@ -75,7 +79,7 @@ def _is_legalized(name: str, op: ir.Op) -> bool:
 
 def _precision_rules(mod: ir.IRModule, target: Target, precision: str) -> list[GraphRewrite]:
     """A GPU's sums are widened as its kernels are finished."""
-    has_halves = any("float16" in type_of(call) for call in _calls(mod))
+    has_halves = any("float16" in type_of(call) for call in calls_in(mod))
     rules: list[GraphRewrite] = [sum_in_float32] if is_cpu(target) and has_halves else []
     if precision == "bfloat16":
         rules.append(in_bfloat16(not is_cpu(target) or multiplies_bfloat16(cpu_of(target))))
@@ -83,7 +87,7 @@ def _precision_rules(mod: ir.IRModule, target: Target, precision: str) -> list[G
 
 
 def _lower(mod: ir.IRModule) -> ir.IRModule:
-    if any(op_name(call).startswith("nn.attention") for call in _calls(mod)):
+    if any(op_name(call).startswith("nn.attention") for call in calls_in(mod)):
         mod = _rewritten(mod, share_grouped_keys)
     mod = _rewritten(
         mod, channels_last, simplify_views, fold_output_transpose, fold_input_transposes

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -21,12 +21,9 @@ def count_calls(mod: ir.IRModule) -> tuple[dict[str, int], dict[str, list[int]]]
     for name, func in prim_funcs(mod).items():
         calls, counts[name] = sites[name], max(len(sites[name]), 1)
         is_known = all(call is not None for call in calls) and "global_symbol" not in func.attrs
-        constants[name] = fixed_positions([c.args[1].fields for c in calls] if is_known else [])
+        operands = zip(*(call.args[1].fields for call in calls if is_known), strict=True)
+        constants[name] = [i for i, values in enumerate(operands) if all(map(_is_fixed, values))]
     return counts, constants
-
-
-def fixed_positions(calls: Sequence[Sequence[ir.Expr]]) -> list[int]:
-    return [i for i, values in enumerate(zip(*calls, strict=True)) if all(map(_is_fixed, values))]
 
 
 def convert_constants(

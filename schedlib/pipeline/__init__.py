@@ -13,49 +13,49 @@ from schedlib.base.options import AUTO, Options
 from schedlib.base.terminal import step
 from schedlib.base.text import some_of
 from schedlib.database.work_dir import WorkDir
+from schedlib.database.workloads import key_of
 from schedlib.graph.call_sites import count_calls
-from schedlib.graph.chains import merge_calls
-from schedlib.pipeline.fallbacks import Finished, finish_or_fall_back
-from schedlib.pipeline.forms import alternatives, if_faster
-from schedlib.pipeline.graphs import choose_graph
+from schedlib.pipeline.fallbacks import Finished, finish_or_fall_back, finished_by_default
+from schedlib.pipeline.forms import Forms
+from schedlib.pipeline.index_checks import with_index_checks
 from schedlib.pipeline.library import build_library
 from schedlib.pipeline.modules import select, unscheduled_only, with_functions
 from schedlib.pipeline.outcomes import Loader, Outcome, Subject, by_default
 from schedlib.pipeline.weights import with_constants_ready
 from schedlib.rules.registry import check_asked, find_schedulers
-from schedlib.target.resolve import target_key
+from schedlib.target.resolve import is_cpu, target_key
 
 
 class Pipeline:
     """A prepared module, and what each of its functions is to get. It warns once, at the end."""
 
     def __init__(self, mod: ir.IRModule, options: Options, work_dir: WorkDir | None = None):
-        """With `work_dir`, the graph takes the form that its records are for."""
-        self.options = options
+        self.given, self.options = mod, options
         self.schedulers = find_schedulers(options.schedule, options.target, options.pinned)
-        self.mod = choose_graph(mod, options, self.schedulers, work_dir)
+        self._loader = Loader(work_dir, options.target) if work_dir else None
+        self.forms = Forms(options, self._loader)
+        self.warnings = self.forms.warnings
+        self.mod = self.forms.choose_graph(mod)
         for name, func in select(self.mod, None).items():
             check_shapes(name, func)
         self.calls, constants = count_calls(self.mod)
         self.selected = select(self.mod, options.functions)
         functions = unscheduled_only(self.selected)
-        self.subjects = {name: Subject(f, constants[name], f) for name, f in functions.items()}
+        self.subjects = {name: Subject.of(f, constants[name]) for name, f in functions.items()}
         # The caller may know a prepared module's functions by name, so none of those is dropped.
         is_lowered = not options.builds and not graph.high_level_operators(mod)
         self._uncalled = {
             n: f for n, f in prim_funcs(mod).items() if is_lowered and n not in self.mod
         }
         self.outcomes: dict[str, Outcome] = {}
-        self.warnings: list[str] = []
 
-    def decide(self, work_dir: WorkDir | None = None) -> "Pipeline":
+    def decide(self) -> "Pipeline":
         """Give each function its best record, or else its default, in its best form."""
-        loader = Loader(work_dir, self.options.target) if work_dir else None
-        if loader:
-            self._load(loader)
+        if self._loader:
+            self._load(self._loader)
         else:
             self._schedule()
-        self.choose_forms(loader)
+        self.choose_forms(self._loader)
         return self
 
     def _schedule(self) -> None:
@@ -76,7 +76,8 @@ class Pipeline:
     def _load(self, loader: Loader) -> None:
         work_dir, key = loader.work_dir, target_key(loader.target)
         found = {name: loader.load(subject) for name, subject in self.subjects.items()}
-        if missing := [name for name in self.selected if not found.get(name)]:
+        missing = [name for name in self.selected if not found.get(name)]
+        if missing := self._unexcused(missing, loader) if missing else []:
             message = f"{work_dir.path} has no record of {some_of(missing)} for {key}."
             if (stored := work_dir.targets()) and key not in stored:
                 message += f" Its targets are: {'; '.join(stored)}."
@@ -89,23 +90,17 @@ class Pipeline:
             outcome = found[name] or loader.trusted_default(subject)
             self.outcomes[name] = outcome if found[name] else outcome.because("it has no record")
 
+    def _unexcused(self, missing: list[str], loader: Loader) -> list[str]:
+        """A stock tuner that was given what `prepare` emits never saw the functions of a form."""
+        if not any(record.suits_any_graph for record in loader.work_dir.records()):
+            return missing
+        plain = {key_of(f): f for f in prim_funcs(self.forms.prepared(self.given)).values()}
+        was_tuned = any(loader.records(Subject.of(func)) for func in plain.values())
+        return [name for name in missing if not was_tuned or key_of(self.mod[name]) in plain]
+
     def choose_forms(self, loader: Loader | None) -> None:
-        """Only a module that we build may have its signatures changed, or its functions merged."""
-        direct = {name: (o.subject, o.row.schedule) for name, o in self.outcomes.items()}
-        for subject, pays in list(alternatives(self.mod, direct, self.options)):
-            names = [name for name, _ in subject.replaces]
-            rivals = [self.outcomes[name] for name in names if name in self.outcomes]
-            is_allowed = self.options.builds or not (subject.converters or len(names) > 1)
-            if not is_allowed or len(rivals) < len(names):  # An earlier merge may have taken one.
-                continue
-            if outcome := if_faster(subject, pays, rivals, self.options, loader):
-                if outcome.is_degraded:
-                    self.warnings.append(f"{names[0]} is not {outcome.row.reason}.")
-                    continue
-                self.outcomes[name := "_".join(names)] = outcome
-                if len(names) > 1:
-                    self.mod = merge_calls(self.mod, subject.replaces, name, subject.original)
-                    self.outcomes = {n: o for n, o in self.outcomes.items() if n in self.mod}
+        for name, outcome in self.outcomes.items():
+            self.outcomes[name] = self.forms.choose_function(name, outcome, loader)
 
     def finish(self, prove_builds: bool = False) -> dict[str, Finished]:
         return {
@@ -118,30 +113,30 @@ class Pipeline:
         self.warn(finished)
         mod = self._assembled(finished)
         for name, func in self._uncalled.items():
-            outcome = by_default(Subject(func, [], func), self.schedulers, self.options.target, {})
-            outcome = outcome.because("a graph form has taken its place")
-            mod[name] = finish_or_fall_back(outcome, self.options, False).hoisted.func
+            mod[name] = finished_by_default(func, self.options, "a graph form has taken its place")
         return mod
 
     @step("compiling")
     def build(self) -> tuple[tvm.runtime.Executable, ir.IRModule]:
         """Only if the whole fails is each function built alone, to find which needs less."""
         try:
-            mod = self._assembled(finished := self.finish())
-            executable = self._built(mod, finished)
+            built = self._built(finished := self.finish())
         except FAULTS:
             try:
-                mod = self._assembled(finished := self.finish(prove_builds=True))
-                executable = self._built(mod, finished)
+                built = self._built(finished := self.finish(prove_builds=True))
             except FAULTS as error:
                 cause = cause_of(error, FAULTS)
                 raise SchedlibError(f"TVM cannot build this module: {cause}") from error
         self.warn(finished)
-        return executable, mod
+        return built
 
-    def _built(self, mod: ir.IRModule, done: Mapping[str, Finished]) -> tvm.runtime.Executable:
-        originals = {name: finished.outcome.subject.func for name, finished in done.items()}
-        return build_library(mod, originals, self.options)
+    def _built(self, done: Mapping[str, Finished]) -> tuple[tvm.runtime.Executable, ir.IRModule]:
+        mod = self._assembled(done)
+        if is_cpu(self.options.target):
+            originals = {name: finished.outcome.subject.func for name, finished in done.items()}
+            checked = {name: with_index_checks(mod[name], f) for name, f in originals.items()}
+            mod = self.forms.choose_finished(with_functions(mod, checked), self.mod, originals)
+        return build_library(mod, self.options), mod
 
     def warn(self, finished: Mapping[str, Finished]) -> None:
         slow = [f"{name}: {f.outcome.row.reason}" for name, f in finished.items() if f.is_slow]
@@ -150,7 +145,7 @@ class Pipeline:
                 f"Some functions will be slow. {some_of(unsaid, 3, '; ')}. See schedlib.explain."
             )
         if self.warnings:
-            warn(" ".join(self.warnings))
+            warn(" ".join(dict.fromkeys(self.warnings)))
 
     def _assembled(self, finished: Mapping[str, Finished]) -> ir.IRModule:
         mod = with_constants_ready(self.mod, finished)

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass, replace
 
-from tvm import ir
+from tvm import ir, tirx
 
 from schedlib.analysis.tunability import does_real_work
 from schedlib.base.errors import FAULTS, OWN_FAULT, cause_of
-from schedlib.base.options import Options
+from schedlib.base.options import AUTO, Options
 from schedlib.finishing import as_written, finish
 from schedlib.finishing.constants import Hoisted, hoist_packing
-from schedlib.pipeline.outcomes import Outcome, by_default
+from schedlib.pipeline.outcomes import Outcome, Subject, by_default
 from schedlib.pipeline.report import with_row
-from schedlib.rules.registry import plain_scheduler
+from schedlib.rules.registry import builtin_scheduler, plain_scheduler
 from schedlib.target.build import build_module
 
 
@@ -41,6 +41,13 @@ def finish_or_fall_back(outcome: Outcome, options: Options, prove_builds: bool) 
             cause += f"; and a plain one: {cause_of(error)}"
     outcome = Outcome.unscheduled(subject, cause)
     return Finished(outcome, Hoisted(with_row(subject.func, outcome.row), {}))
+
+
+def finished_by_default(func: tirx.PrimFunc, options: Options, reason: str = "") -> tirx.PrimFunc:
+    """For a function that is neither tuned nor loaded."""
+    target = options.target
+    outcome = by_default(Subject.of(func), [builtin_scheduler(AUTO, target)], target, {})
+    return finish_or_fall_back(outcome.because(reason), options, False).hoisted.func
 
 
 def _finished(outcome: Outcome, options: Options, prove_builds: bool) -> Finished:

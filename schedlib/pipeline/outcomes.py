@@ -17,7 +17,6 @@ from schedlib.canonical import canonical
 from schedlib.database.records import Record
 from schedlib.database.work_dir import WorkDir
 from schedlib.forms.form import Converters, Form
-from schedlib.graph.chains import Chain
 from schedlib.pipeline.report import Row
 from schedlib.rules.families import FAMILIES, OtherFamily
 from schedlib.rules.recipe import Recipe, ScheduleRun, first_fit, run_scheduler, with_constants
@@ -36,7 +35,10 @@ class Subject:
     original: tirx.PrimFunc  # whose results it must give: itself, unless it is in another form
     form: Form | None = None
     converters: Converters = field(default_factory=dict)
-    replaces: Chain = ()
+
+    @classmethod
+    def of(cls, func: tirx.PrimFunc, constants: Sequence[int] = ()) -> "Subject":
+        return cls(func, [*constants], func)
 
     @cached_property
     def canonical(self) -> tirx.PrimFunc:

@@ -24,6 +24,7 @@ class Recipe(msgspec.Struct, omit_defaults=True):
     knobs: dict[str, Value] = {}
     constants: list[int] = []  # parameters whose packing was left out of the timing
     default: bool = False
+    any_graph: bool = False  # A stock tuner, which chooses no forms, made it from our space.
     # The tuner sets the rest. The last two tie a record to its workload and its journal entries.
     provisional: bool = False  # It is loaded in the default's place only once it has won a final.
     form: str = ""

@@ -1,6 +1,7 @@
 """From a scheduled function to a library that can be sent to a runner. Called in a worker."""
 
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -61,6 +62,13 @@ def link(hoisted: Hoisted, toolchain: Toolchain) -> Library:
         compile_addon(STOPWATCH + CRASH_GUARD * toolchain.remote, str(host.attrs["mtriple"]))
     ]
     objects += [_packer(p, StructuralKey(func), str(host)) for p, func in hoisted.packers.items()]
+    packed = {position: hoisted.packed_type(position) for position in hoisted.packers}
+    return replace(export(executable, toolchain, objects), packed=packed)
+
+
+def export(
+    executable: tvm.runtime.Executable, toolchain: Toolchain, objects: Sequence[bytes] = ()
+) -> Library:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "candidate.so" if toolchain.linker else "candidate.tar")
         addons = [Path(folder, f"addon{index}.o") for index in range(len(objects))]
@@ -68,8 +76,7 @@ def link(hoisted: Hoisted, toolchain: Toolchain) -> Library:
             addon.write_bytes(contents)
         linking = {"fcompile": cc.create_shared, "cc": toolchain.linker} if toolchain.linker else {}
         executable.export_library(path, addons=[*map(str, addons)], **linking)
-        packed = {position: hoisted.packed_type(position) for position in hoisted.packers}
-        return Library(path.read_bytes(), path.suffix, packed)
+        return Library(path.read_bytes(), path.suffix, {})
 
 
 @lru_cache(maxsize=256)

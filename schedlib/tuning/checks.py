@@ -1,4 +1,4 @@
-"""Running each function of a module, as it would be built, against its original."""
+"""Running each form and function of a module, as it would be built, against its original."""
 
 from dataclasses import replace
 from typing import Any
@@ -16,14 +16,13 @@ from schedlib.tuning import device
 from schedlib.tuning.budget import Budget
 from schedlib.tuning.builder import link
 from schedlib.tuning.given import given_samples
-from schedlib.tuning.harness import Harness, open_harness
+from schedlib.tuning.harness import PATIENT_SECONDS, Harness, open_harness
+from schedlib.tuning.referee import Examiner
 from schedlib.tuning.runners import Run
 from schedlib.tuning.sizes import check_sizes, describe, sized_samples
 from schedlib.tuning.tracker import Tracker
 from schedlib.tuning.verification import Sample, compute_reference
 from schedlib.tuning.workers import CallFailed
-
-_SECONDS = 900  # for any one step
 
 
 def check_functions(
@@ -44,8 +43,13 @@ def check_functions(
     finished, notes, faults = pipeline.finish(), {}, []
     with open_harness(pipeline.options, tracker, cross_compiler, Budget(None, None)) as harness:
         if inputs is not None:
-            given = given_samples(pipeline.mod, inputs, harness.builders.workers[0], _SECONDS)
+            given = given_samples(pipeline.mod, inputs, harness)
             samples = {name: given.get(name, []) + others for name, others in samples.items()}
+        examiner = Examiner(harness, wanted, pipeline.warnings)
+        for change in pipeline.forms.all_changes(pipeline.mod):
+            mistakes = (examiner.mistake(change, region) for region in examiner.regions(change))
+            if mistake := next(filter(None, mistakes), None):
+                faults.append(f"the form {change.form.name!r}: {mistake}")
         for name, func in functions.items():
             try:
                 notes[name] = _check(name, func, samples.get(name), finished, pipeline, harness)
@@ -80,25 +84,24 @@ def _check(
         return ""
     if not samples:
         return f"not verified: {obstacle_to_running(func) or 'no size or input reaches it'}"
-    worker = harness.builders.workers[0]
     try:
-        library = worker.call(link, finished[name].hoisted, harness.toolchain, timeout=_SECONDS)
+        library = harness.call(link, finished[name].hoisted, harness.toolchain)
     except CallFailed:  # `compile` would then look for a plainer schedule that builds.
         finished[name] = finish_or_fall_back(finished[name].outcome, pipeline.options, True)
         try:
-            library = worker.call(link, finished[name].hoisted, harness.toolchain, timeout=_SECONDS)
+            library = harness.call(link, finished[name].hoisted, harness.toolchain)
         except CallFailed as failure:
             raise SchedlibError(f"TVM cannot build {name}: {failure}") from failure
     original, converters = ir.save_json(func), finished[name].outcome.subject.converters
     for sample in samples:
         where = describe(symbols_of(func), sample)
         try:
-            reference = worker.call(compute_reference, original, sample, timeout=_SECONDS)
+            reference = harness.call(compute_reference, original, sample)
         except CallFailed as failure:
             raise SchedlibError(
                 f"The original of {name} does not run{where}: {failure}"
             ) from failure
-        run = Run(None, reference.converted(converters), device.check, (library,), _SECONDS)
+        run = Run(None, reference.converted(converters), device.check, (library,), PATIENT_SECONDS)
         ((_, result),) = harness.runner.run([run])
         if mistake := str(result) if isinstance(result, CallFailed) else result.mistake:
             raise _Wrong(mistake + where)

@@ -27,7 +27,6 @@ class Contest:
     sizes: list[Sizes] = field(default_factory=list)  # at which it is timed
     samples: list[Sample] = field(default_factory=list)  # at which it is checked
     calls: int = 1  # in one pass of its replay
-    merges: list["Contest"] = field(default_factory=list)  # if it is one form of several functions
     is_admitted: bool = False
     champion: Candidate | None = None  # what loading gives
     leader: Candidate | None = None  # what the search takes for the fastest
@@ -85,7 +84,7 @@ class Contest:
         """Once every form has a record."""
         direct, *forms = self.tasks
         journal = direct.work_dir.journal
-        rival = [journal.seconds(record) for record in direct.standing[:1]] or [None]
+        rival = next(map(journal.seconds, direct.standing), None)
         for task in forms:
             best = next(iter(task.standing), None)
             if is_taken(journal, best, rival, task.pays) if best else task.pays:

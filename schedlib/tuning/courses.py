@@ -1,7 +1,5 @@
 """How a module's tasks are timed: with which rivals, at which sizes, and in whose company."""
 
-from collections.abc import Mapping
-
 from tvm import ir, relax
 from tvm.target import Target
 
@@ -12,13 +10,12 @@ from schedlib.target.resolve import is_cpu
 from schedlib.tuning.contest import Contest, Course
 from schedlib.tuning.replay import Site, constant_bytes, sites_of
 from schedlib.tuning.samples import Sizes, check_fits_in_memory
-from schedlib.tuning.sizes import model_symbols, sized_samples, timed_sizes
+from schedlib.tuning.sizes import Wanted, model_symbols, sized_samples, timed_sizes
 from schedlib.tuning.task import Task
 from schedlib.tuning.verification import Sample
 
 _CACHES = ("auto", "hot", "cold")
 _CHECKED_SIZES = 4  # of the awkward ones, besides the largest that is timed
-Wanted = Mapping[str, list[int]]
 
 
 def check_caches(caches: object, target: Target) -> None:
@@ -49,7 +46,7 @@ def courses_of(mod: ir.IRModule, tasks: list[Task], wanted: Wanted, caches: str)
             contest.calls = len(sites[0])
             in_model.append(contest)
         else:
-            alone.append(Course([contest], None, cold if caches == "cold" or contest.merges else 0))
+            alone.append(Course([contest], None, cold if caches == "cold" else 0))
     if not in_model:
         return alone
     weights = cold if caches == "cold" else min(constant_bytes(mod), cold)
@@ -60,11 +57,7 @@ def _contests(tasks: list[Task]) -> list[Contest]:
     contests = [Contest([task]) for task in tasks if task.subject.form is None]
     by_name = {name: contest for contest in contests for name in contest.tasks[0].calls}
     for task in (task for task in tasks if task.subject.form):
-        replaced = [by_name[name] for name, _ in task.subject.replaces]
-        if len(replaced) == 1:
-            replaced[0].tasks.append(task)
-        else:
-            contests.append(Contest([task], merges=replaced))
+        by_name[next(iter(task.calls))].tasks.append(task)
     return contests
 
 

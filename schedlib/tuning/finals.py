@@ -16,8 +16,6 @@ from schedlib.tuning.trials import Heats, Trials
 from schedlib.tuning.workers import CallFailed
 
 _CHECK_SECONDS = 0.04
-# A form that merges functions is timed alone and they in place, so the comparison is a rough one.
-_MERGED_MARGIN = 0.9
 
 
 def shortest_finals(courses: list[Course]) -> float:
@@ -40,8 +38,6 @@ def hold_finals(courses: list[Course], trials: Trials, seconds: float) -> Iterat
         right = dict(trials.check(challengers))
         if right and (gain := _hold_final(course, right, trials, spare)):
             yield f"{'the model' if course.passes else course.contests[0].name} {gain}"
-    for contest in (contest for course in courses for contest in course.running):
-        _judge_merged_form(contest, trials)
 
 
 def _hold_final(
@@ -105,13 +101,3 @@ def _note(
         trials.work_dir.note(
             Final(best.recipe.trial, {c.recipe.trial: times[c] for c in own}, taken)
         )
-
-
-def _judge_merged_form(contest: Contest, trials: Trials) -> None:
-    rivals = [rival.champion for rival in contest.merges]
-    if not (rivals and all(rivals) and contest.champion) or trials.disturbed_races:
-        return
-    trial, seconds = contest.champion.recipe.trial, contest.champion.seconds
-    ratio = seconds / sum(rival.seconds for rival in filter(None, rivals))
-    taken = ratio < (1 / _MERGED_MARGIN if contest.tasks[0].pays else _MERGED_MARGIN)
-    trials.work_dir.note(Final(trial, {trial: seconds}, taken))

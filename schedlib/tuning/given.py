@@ -10,23 +10,20 @@ from tvm import ir, relax, tirx
 from schedlib.analysis.ir import dtype_of, prim_funcs, static, written_parameters
 from schedlib.analysis.tunability import symbols_of
 from schedlib.base.errors import SchedlibError
-from schedlib.finishing import as_written
 from schedlib.graph.rewriter import shape_of
-from schedlib.pipeline.modules import unscheduled_only, with_functions
-from schedlib.target.resolve import resolve_target
+from schedlib.pipeline.modules import unscheduled_only
+from schedlib.tuning.harness import Harness
 from schedlib.tuning.samples import check_fits_in_memory, evaluate
-from schedlib.tuning.verification import Sample
-from schedlib.tuning.workers import CallFailed, Worker
+from schedlib.tuning.verification import Sample, unscheduled_model
+from schedlib.tuning.workers import CallFailed
 
 
-def given_samples(
-    mod: ir.IRModule, inputs: Any, worker: Worker, timeout: float
-) -> dict[str, list[Sample]]:
+def given_samples(mod: ir.IRModule, inputs: Any, harness: Harness) -> dict[str, list[Sample]]:
     functions = prim_funcs(mod)
     if "main" in mod and isinstance(main := mod["main"], relax.Function):
         arrays = list(_checked(inputs, main.params, required=main.params).values())
         try:
-            calls = worker.call(first_calls, ir.save_json(mod), arrays, timeout=timeout)
+            calls = harness.call(first_calls, ir.save_json(mod), arrays)
         except CallFailed as failure:
             raise SchedlibError(
                 f"The original model does not run on inputs: {failure}"
@@ -42,7 +39,7 @@ def given_samples(
 
 def first_calls(serialized: str, arrays: list[Any]) -> dict[str, dict[int, Any]]:
     """Run the unscheduled model, and keep the arguments of each function. Called in a worker."""
-    mod, here = ir.load_json(serialized), resolve_target("llvm")
+    mod = ir.load_json(serialized)
     functions = unscheduled_only(prim_funcs(mod))
     calls: dict[str, dict[int, Any]] = {}
 
@@ -57,8 +54,7 @@ def first_calls(serialized: str, arrays: list[Any]) -> dict[str, dict[int, Any]]
                 calls[name][position] = np.full_like(calls[name][position], 77)
         return int(relax.VMInstrumentReturnKind.NO_OP)
 
-    mended = with_functions(mod, {name: as_written(f, here) for name, f in functions.items()})
-    vm = relax.VirtualMachine(tvm.compile(mended, here), tvm.cpu())
+    vm = unscheduled_model(mod)
     vm.set_instrument(watch)
     vm["main"](*(tvm.runtime.tensor(a) if isinstance(a, np.ndarray) else a for a in arrays))
     return calls

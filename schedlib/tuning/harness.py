@@ -1,9 +1,10 @@
 """Setting up the workers, the toolchain and the device, and proving that they work together."""
 
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import tvm
@@ -25,9 +26,10 @@ from schedlib.tuning.builder import Library, Toolchain, build
 from schedlib.tuning.runners import LocalRunner, RemoteRunner, Run, Runner
 from schedlib.tuning.tracker import Tracker
 from schedlib.tuning.verification import Case, Expected, Reference
-from schedlib.tuning.workers import CallFailed, Pool, Worker
+from schedlib.tuning.workers import CallFailed, Pool, Result, Worker
 
 _MAX_BUILDERS = 16
+PATIENT_SECONDS = 900  # for a step that may run a function with no schedule
 _BUILD_SECONDS = 60
 _REQUEST_SECONDS = 4
 _PROBE_SECONDS = 60  # A small board starts a Python process, and may link the library too.
@@ -45,6 +47,17 @@ class Harness:
 
     def build(self, jobs: Iterable[Job]) -> list[Library | CallFailed]:
         return build_all(self.builders, self.toolchain, jobs)
+
+    def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """In a worker on this machine. Raises `CallFailed`."""
+        return self.builders.workers[0].call(function, *arguments, timeout=PATIENT_SECONDS)
+
+    def run(self, run: Run[None]) -> Any:
+        """On the device. Raises `CallFailed`."""
+        ((_, result),) = self.runner.run([run])
+        if isinstance(result, CallFailed):
+            raise result
+        return result
 
 
 def build_all(

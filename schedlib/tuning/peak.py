@@ -30,7 +30,7 @@ def measure_peak(harness: Harness, target: Target) -> float:
     (library,) = harness.build([(function_of(run.sch), [])])
     if isinstance(library, CallFailed):
         raise library
-    replay = ReplayWriter().alone({"peak": Subject(func, [], func)}, [{}], 0)
+    replay = ReplayWriter().alone({"peak": Subject.of(func)}, [{}], 0)
     arguments = ([[("peak", library)]], _SECONDS, False)
     ((_, result),) = harness.runner.run([Run(None, replay, race, arguments, _TIMEOUT)])
     if isinstance(result, CallFailed):

@@ -15,7 +15,6 @@ from schedlib.database.journal import Named
 from schedlib.database.work_dir import WorkDir
 from schedlib.database.workloads import Workload, key_of
 from schedlib.pipeline import Pipeline
-from schedlib.pipeline.forms import alternatives
 from schedlib.pipeline.outcomes import Loader, Outcome, Subject, by_default
 from schedlib.rules.recipe import ScheduleRun, first_fit, run_scheduler, with_constants
 from schedlib.rules.registry import Scheduler, builtin_scheduler, check_asked
@@ -68,14 +67,18 @@ class Plan:
                 reason = f"not tuned: {task.problem or 'the budget ended first'}"
                 plain = Outcome.of(subject, task.default) if task.default else None
                 outcomes[name] = (plain or Outcome.unscheduled(subject, reason)).because(reason)
-        if errors := [
-            error for task in dict.fromkeys(self._tasks.values()) for error in task.errors
-        ]:
+        tasks = dict.fromkeys(self._tasks.values())
+        if errors := [error for task in tasks for error in task.errors]:
             self._pipeline.warnings.append(
                 f"An error stopped the schedule of {len(errors)} candidates: {errors[0]}."
             )
         if failed:
             self._pipeline.warnings.append(f"Every trial failed for {some_of(failed, 3)}.")
+        for task in tasks:
+            default, journal = task.record_of(task.baseline), self._work_dir.journal
+            if (form := task.subject.form) and default and not journal.seconds(default):
+                cause = f"that failed, as {journal.cause(default.trial)}"
+                self._pipeline.warnings.append(form.refusal(next(iter(task.calls)), cause))
         self._pipeline.choose_forms(self._loader)
 
     def _add(self, name: str, subject: Subject) -> None:
@@ -99,12 +102,10 @@ class Plan:
 
     def _form_tasks(self) -> list[Task]:
         pipeline, tasks = self._pipeline, []
-        direct = {n: (s, task.baseline.recipe.schedule) for n, (s, task) in self._members.items()}
-        for subject, pays in alternatives(pipeline.mod, direct, pipeline.options):
-            names = [name for name, _ in subject.replaces]
-            tasks.append(self._task(subject, [builtin_scheduler(AUTO, self._target)]))
-            tasks[-1].pays = pays
-            tasks[-1].calls["+".join(names)] = min(pipeline.calls[name] for name in names)
+        for name, (direct, task) in self._members.items():
+            for subject, pays in pipeline.forms.alternatives(direct, task.baseline.recipe.schedule):
+                tasks.append(self._task(subject, [builtin_scheduler(AUTO, self._target)]))
+                tasks[-1].pays, tasks[-1].calls[name] = pays, pipeline.calls[name]
         return tasks
 
     def _task(self, subject: Subject, schedulers: list[Scheduler]) -> Task:

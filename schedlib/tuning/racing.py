@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import tvm
+from tvm import relax
 
 from schedlib.base import ffi
 from schedlib.base.contention import BUSY, Contention
@@ -20,6 +21,7 @@ from schedlib.tuning.builder import Library
 from schedlib.tuning.device import DeviceSpec, Session
 from schedlib.tuning.evidence import MARGIN, Gain, log_gains
 from schedlib.tuning.replay import Call, Operand, Replay
+from schedlib.tuning.verification import Reference
 
 # A turn lasts this long at least. Its first third only displaces what the last rival left behind.
 TURN_SECONDS = 0.008
@@ -102,6 +104,20 @@ def race(
         if is_over and turn >= (_FEWEST_TURNS if drops else TURNS_TO_WIN):
             break
     return result
+
+
+def race_models(where: DeviceSpec, reference: Reference, libraries: list[Library]) -> Race:
+    """One heat of whole models, hot. A turn runs each on all the reference's inputs."""
+    session, contention = Session(where), Contention()
+    models = [relax.VirtualMachine(session.load(library), session.device) for library in libraries]
+    inputs = [[*map(session.upload, case.arguments)] for case in reference.cases]
+
+    def seconds(model: relax.VirtualMachine) -> list[float]:
+        timer = model.time_evaluator("main", session.device, 1, 1, round(1000 * TURN_SECONDS))
+        return [sum(timer(*arguments).mean for arguments in inputs)]
+
+    turns = np.array([[*map(seconds, models)] for _ in range(2 * TURNS_TO_WIN)])
+    return Race([[*turns.swapaxes(0, 1)]], contention.share)
 
 
 def _is_open(gain: Gain, turns: int) -> bool:

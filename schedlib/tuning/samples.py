@@ -58,8 +58,8 @@ def is_short_float(dtype: str) -> bool:
 
 
 class Sampler:
-    def __init__(self, func: tirx.PrimFunc, sizes: Sizes):
-        self._func, self._sizes, self._random = func, sizes, np.random.default_rng(0)
+    def __init__(self, func: tirx.PrimFunc, sizes: Sizes, seed: int = 0):
+        self._func, self._sizes, self._random = func, sizes, np.random.default_rng(seed)
         self._written = written_parameters(func)
         self.longest_sum = max(map(self._length, find(func.body, s_tir.SBlock)), default=1)
         values = find(func.body, (ir.TensorLoad, tirx.Cast))

@@ -23,6 +23,7 @@ _SPREAD = (1, 7, 64, 131)
 _TIMED_ALONE, _TIMED_BATCHES, _TIMED = (1, 16, 256), (1, 1, 4), (8, 64, 256)
 _MOST_WORK = 2 * 10**10  # iterations in one timed run, at sizes that nobody asked for
 _MOST_ELEMENTS = 2**24  # in one buffer, at sizes that nobody asked for
+Wanted = Mapping[str, list[int]]  # sizes, by a symbol's name
 
 
 def check_sizes(sizes: Any, mod: ir.IRModule) -> dict[str, list[int]]:
@@ -47,7 +48,7 @@ def check_sizes(sizes: Any, mod: ir.IRModule) -> dict[str, list[int]]:
     return checked
 
 
-def sized_samples(name: str, func: tirx.PrimFunc, wanted: Mapping[str, list[int]]) -> list[Sample]:
+def sized_samples(name: str, func: tirx.PrimFunc, wanted: Wanted) -> list[Sample]:
     """Each symbol takes each of its sizes once, and not in step with the others."""
     symbols = symbols_of(func)
     options = [wanted.get(str(symbol.name), _SPREAD) for symbol in symbols]
@@ -67,7 +68,7 @@ def sized_samples(name: str, func: tirx.PrimFunc, wanted: Mapping[str, list[int]
         if symbols and not is_asked and _is_huge(func, sizes):
             continue
         check_fits_in_memory(name, func, sizes)
-        if not symbols or _is_valid(func, sizes):
+        if not symbols or is_valid(func, sizes):
             samples.append(Sample(dict(enumerate(choice)), {}))
     return samples
 
@@ -82,7 +83,7 @@ def model_symbols(mod: ir.IRModule) -> dict[ir.Var, bool]:
 
 def timed_sizes(
     symbols: Mapping[ir.Var, bool],
-    wanted: Mapping[str, list[int]],
+    wanted: Wanted,
     calls: Callable[[Sizes], list[tuple[tirx.PrimFunc, Sizes]]],
 ) -> list[Sizes]:
     """The symbols go through their sizes in step. `calls` says what runs at some sizes."""
@@ -96,7 +97,7 @@ def timed_sizes(
     chosen: list[Sizes] = []
     for choice in dict.fromkeys(tuple(o[step % len(o)] for o in options) for step in steps):
         made = calls(sizes := dict(zip(symbols, choice, strict=True)))
-        if symbols and not (all(choice) and all(_is_valid(*call) for call in made)):
+        if symbols and not (all(choice) and all(is_valid(*call) for call in made)):
             if asked:
                 where = describe(list(symbols), Sample(dict(enumerate(choice)), {}))
                 raise SchedlibError(f"There is nothing valid to time{where}. Give other sizes.")
@@ -125,7 +126,7 @@ def _is_huge(func: tirx.PrimFunc, sizes: Sizes) -> bool:
     )
 
 
-def _is_valid(func: tirx.PrimFunc, sizes: Sizes) -> bool:
+def is_valid(func: tirx.PrimFunc, sizes: Sizes) -> bool:
     """Not if a shape is negative, or the original certainly reads outside an array."""
     if any(extent < 0 for buffer in buffers_of(func) for extent in shape_at(buffer, sizes)):
         return False

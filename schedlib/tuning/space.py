@@ -56,7 +56,9 @@ def schedule_space(
             return None
 
     def schedule(default: ScheduleRun, sch: Schedule, values: Values) -> None:
-        sign(sch, run_scheduler(default.scheduler, sch, Knobs(target, pinned, values)).recipe)
+        recipe = run_scheduler(default.scheduler, sch, Knobs(target, pinned, values)).recipe
+        recipe.any_graph = True
+        sign(sch, recipe)
 
     def generate(sch: Schedule) -> None:
         _work_on_only_function(sch)

@@ -35,7 +35,7 @@ from schedlib.tuning.tracker import Tracker
 from schedlib.tuning.verification import Reference, compute_reference
 from schedlib.tuning.workers import CallFailed, Pool
 
-_REFERENCE_SECONDS, _RUN_SECONDS = 900, 60
+_RUN_SECONDS = 60
 _RACE_SECONDS = 0.3  # at most, for a candidate that is close to the fastest
 _NOTE = "note.json"
 
@@ -104,11 +104,7 @@ class _Subject:
         return self.best[1]
 
     def _run(self, data: Reference | Replay, function: Callable[..., Any], *arguments: Any) -> Any:
-        run = Run(None, data, function, arguments, _RUN_SECONDS, uploads=2)
-        ((_, result),) = self.harness.runner.run([run])
-        if isinstance(result, CallFailed):
-            raise result
-        return result
+        return self.harness.run(Run(None, data, function, arguments, _RUN_SECONDS, uploads=2))
 
 
 @derived_object
@@ -145,10 +141,9 @@ class CheckingRunner(ms.runner.PyRunner):
             self._harnesses[note.target] = self._stack.enter_context(opening)
         if note not in self._subjects:
             harness = self._harnesses[note.target]
-            worker = harness.builders.workers[0]
-            reference = worker.call(compute_reference, note.original, timeout=_REFERENCE_SECONDS)
+            reference = harness.call(compute_reference, note.original)
             func = ir.load_json(note.original)
-            replay = ReplayWriter().alone({"main": Subject(func, [], func)}, [{}], 0)
+            replay = ReplayWriter().alone({"main": Subject.of(func)}, [{}], 0)
             self._subjects[note] = _Subject(harness, reference, replay)
         return self._subjects[note]
 

@@ -14,14 +14,14 @@ from schedlib.schedules.program import function_of
 from schedlib.tuning import device
 from schedlib.tuning.budget import Budget
 from schedlib.tuning.contest import Contest, Course
-from schedlib.tuning.harness import Harness
+from schedlib.tuning.harness import PATIENT_SECONDS, Harness
 from schedlib.tuning.racing import Race, race
 from schedlib.tuning.runners import Run
 from schedlib.tuning.task import Candidate
 from schedlib.tuning.verification import compute_reference
 from schedlib.tuning.workers import CallFailed, CallTimedOut, Worker
 
-_REFERENCE_SECONDS, _RUN_SECONDS, _LOADING_SECONDS = 900, 5, 60
+_RUN_SECONDS, _LOADING_SECONDS = 5, 60
 
 Entry = tuple[Contest, Candidate]
 Heats = Mapping[Contest, list[Candidate]]  # each led by the one to beat
@@ -39,7 +39,7 @@ class Trials:
             start, original = time.monotonic(), ir.save_json(contest.tasks[0].subject.original)
             arguments = (original, *contest.samples)
             try:
-                reference = worker.call(compute_reference, *arguments, timeout=_REFERENCE_SECONDS)
+                reference = worker.call(compute_reference, *arguments, timeout=PATIENT_SECONDS)
                 for task in contest.tasks:
                     task.reference = reference.converted(task.subject.converters)
             except CallFailed as failure:

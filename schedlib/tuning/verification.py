@@ -2,20 +2,21 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import tvm
-from tvm import ir, tirx
+from tvm import ir, relax, tirx
 from tvm.target import Target
 
-from schedlib.analysis.ir import written_parameters
+from schedlib.analysis.ir import prim_funcs, written_parameters
 from schedlib.analysis.tunability import symbols_of
 from schedlib.base.errors import DoesNotFit
 from schedlib.finishing import as_written
 from schedlib.finishing.narrow_floats import with_float32_for
+from schedlib.pipeline.modules import unscheduled_only, with_functions
 from schedlib.rules.recipe import new_schedule
 from schedlib.schedules.cpu.steps import fuse, reorder, split
 from schedlib.schedules.program import Program
@@ -53,8 +54,16 @@ class Expected:
     exact: np.ndarray
     absolute: float = 0
     relative: float = 0
+    step: float = 0  # by which a few more may be off
+    stepped_share: float = 0
 
     def accepts(self, got: np.ndarray) -> np.ndarray:
+        right = self._is_near(got)
+        if self.step and np.sum(~right) <= math.ceil(self.stepped_share * right.size):
+            return replace(self, absolute=self.step)._is_near(got)
+        return right
+
+    def _is_near(self, got: np.ndarray) -> np.ndarray:
         right = (got == self.values) | ((got != got) & (self.values != self.values))
         if not (self.absolute or self.relative):
             return right | (got == self.exact)
@@ -70,7 +79,8 @@ class Expected:
 @dataclass(frozen=True)
 class Case:
     arguments: list[Any]  # outputs hold poison
-    answers: dict[int, Expected]  # by parameter
+    answers: dict[int, Expected]  # by position
+    kind: str = "parameter"  # of what has the positions
 
     def mistake(self, output: Callable[[int], np.ndarray]) -> str | None:
         """What is wrong with a candidate's outputs, if anything."""
@@ -79,7 +89,7 @@ class Case:
             if not right.all():
                 at = tuple(map(int, np.unravel_index(np.argmin(right), right.shape)))
                 return (
-                    f"{right.size - right.sum()} of {right.size} values of parameter {position} "
+                    f"{right.size - right.sum()} of {right.size} values of {self.kind} {position} "
                     f"are wrong, such as {got[at]} for {answer.values[at]} at {list(at)}"
                 )
         return None
@@ -161,7 +171,7 @@ def _answer(
         # Exact, unless it is a float rounded, and the original itself wavers by a step.
         return Expected(output, exact, max(1 if noise == 1 else 0, rounding))
     precision = float(np.finfo("float32" if sampler.uses_float32 else exact.dtype).eps)
-    scale, depth = _largest(exact), math.sqrt(sampler.longest_sum)
+    scale, depth = largest(exact), math.sqrt(sampler.longest_sum)
     absolute = min(_ALLOWANCE * noise, _MAX_RELATIVE_NOISE * scale) + _ROUNDING_ALLOWANCE * rounding
     # Integers cannot be disturbed, so the noise of a float sum of large ones is estimated.
     absolute += 4 * precision * scale * (1 + depth * (kind is Kind.WIDE))
@@ -190,10 +200,24 @@ def _rounding_error(output: np.ndarray, exact: np.ndarray) -> float:
         return _distance(output, exact.astype(output.dtype))
 
 
+def unscheduled_model(mod: ir.IRModule) -> relax.VirtualMachine:
+    """On this machine, with each function as it is written."""
+    functions = unscheduled_only(prim_funcs(mod))
+    mod = with_functions(mod, {name: _as_reference(func) for name, func in functions.items()})
+    return relax.VirtualMachine(_built_quickly(mod), tvm.cpu())
+
+
+def _as_reference(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    return as_written(_on_all_cores(func), resolve_target("llvm"))
+
+
+def _built_quickly(code: ir.IRModule | tirx.PrimFunc) -> tvm.runtime.Executable:
+    """It runs only a few times."""
+    return tvm.compile(code, Target(target_config(resolve_target("llvm")) | {"opt-level": 2}))
+
+
 def _runner(func: tirx.PrimFunc, written: Sequence[int]) -> Run:
-    here = resolve_target("llvm")
-    quickly = Target(target_config(here) | {"opt-level": 2})  # It runs only a few times.
-    kernel = tvm.compile(as_written(_on_all_cores(func), here), quickly)["main"]
+    kernel = _built_quickly(_as_reference(func))["main"]
 
     def run(arguments: list[Any]) -> list[np.ndarray]:
         tensors = [tvm.runtime.tensor(a) if isinstance(a, np.ndarray) else a for a in arguments]
@@ -235,8 +259,8 @@ def _widened(values: np.ndarray) -> np.ndarray:
 
 def _distance(left: np.ndarray, right: np.ndarray) -> float:
     with np.errstate(all="ignore"):
-        return _largest(_widened(left) - _widened(right))
+        return largest(_widened(left) - _widened(right))
 
 
-def _largest(values: np.ndarray) -> float:
+def largest(values: np.ndarray) -> float:
     return float(np.max(np.abs(values), where=np.isfinite(values), initial=0))

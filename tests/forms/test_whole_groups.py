@@ -3,6 +3,7 @@ import pytest
 from support import IS_X86, check, conv_3x3, random_inputs
 
 import schedlib
+from schedlib.forms.form import Context
 from schedlib.forms.whole_groups import WHOLE_GROUPS
 
 ZEN_4 = schedlib.resolve_target("llvm -mtriple=x86_64-linux-gnu -mcpu=znver4 -num-cores 2")
@@ -12,13 +13,13 @@ ZEN_4 = schedlib.resolve_target("llvm -mtriple=x86_64-linux-gnu -mcpu=znver4 -nu
 @pytest.mark.parametrize(("channels", "pays"), [(3, True), (5, True), (35, False)])
 def test_channels_are_filled_up_and_the_sums_stay_exact(channels, pays):
     func, reference = conv_3x3(channels, 19, "uint8")
-    rewrite = WHOLE_GROUPS.rewrite(func, [1], ZEN_4)
+    rewrite = WHOLE_GROUPS.rewrite(func, Context(ZEN_4, [1]))
     x, w = random_inputs(func, 2)
     filled = rewrite.converters[1](w)
     assert (filled.shape[2], rewrite.pays) == (4 * int(np.ceil(channels / 4)), pays)
-    check(schedlib.apply_schedule(rewrite.func), [x, filled], reference(x, w))
+    check(schedlib.apply_schedule(rewrite.code), [x, filled], reference(x, w))
 
 
 @pytest.mark.parametrize(("channels", "dtype"), [(8, "uint8"), (3, "float32")])
 def test_it_leaves_alone_what_has_no_group_to_fill(channels, dtype):
-    assert WHOLE_GROUPS.rewrite(conv_3x3(channels, 19, dtype)[0], [1], ZEN_4) is None
+    assert WHOLE_GROUPS.rewrite(conv_3x3(channels, 19, dtype)[0], Context(ZEN_4, [1])) is None

@@ -11,7 +11,6 @@ import schedlib
 from schedlib.analysis.ir import prim_funcs
 from schedlib.analysis.reductions import is_contraction
 from schedlib.base.options import Options
-from schedlib.graph import with_integer_products
 from schedlib.graph.regions import open_stages
 from schedlib.pipeline import Pipeline
 
@@ -34,7 +33,7 @@ def product_inputs(mod):
 @pytest.fixture(params=[None, "uint8", "int8"])
 def input_type(request, monkeypatch):
     """The rewrite that each kind of CPU gets is right on any CPU."""
-    monkeypatch.setattr("schedlib.graph.best_input_type", lambda _: request.param)
+    monkeypatch.setattr("schedlib.forms.integers.best_input_type", lambda _: request.param)
     return request.param
 
 
@@ -93,7 +92,7 @@ def test_a_dynamically_quantized_encoder_of_any_length(tmp_path):
     onnx.save(transformer("length"), tmp_path / "float.onnx")
     quantization.quantize_dynamic(tmp_path / "float.onnx", tmp_path / "q.onnx", reduce_range=True)
     mod = schedlib.from_onnx(model := onnx.load(tmp_path / "q.onnx"))
-    assert with_integer_products(mod, HOST) is not mod
+    assert Pipeline(mod, Options(HOST)).forms.changes[0].form.name == "integers"
     built = schedlib.compile(mod)
     for length in (1, 19):
         x = np.random.default_rng(0).standard_normal((2, length, 48), "float32")

@@ -85,7 +85,8 @@ def test_winograds_form_is_checked_against_the_convolution(monkeypatch, tmp_path
     (tmp_path / "m.so").unlink()
     assert main(command) == 1 and "Wrong results from conv2d" in capsys.readouterr().err
     assert not (tmp_path / "m.so").exists()
-    schedlib.tune(from_onnx(model), work_dir=tmp_path, max_trials=4, progress=False)
+    with pytest.warns(SchedlibWarning, match="not in Winograd's form, since that failed, as wrong"):
+        schedlib.tune(from_onnx(model), work_dir=tmp_path, max_trials=4, progress=False)
     with WorkDir(tmp_path) as work_dir:
         assert [t.failure for t in work_dir.journal.trials.values()].count("wrong") == 1
     pipeline = schedlib.api.planned(from_onnx(model), None, tmp_path, builds=True)

@@ -16,7 +16,6 @@ from schedlib.rules.rule import Sizes, knob
 from schedlib.schedules.program import Program
 from schedlib.target.cpu import Cpu
 
-BLOCK_KNOBS = frozenset(("block_queries", "block_keys"))  # No other rule has these.
 _L2_SHARE = 0.25  # for a block of queries with its sums, and as much for one of keys and values
 _MOST_KEYS = 512  # so that a strip's scores stay in L1
 _PACKING_ROWS = 12  # Packing a block of keys takes as long as this many queries do.

@@ -4,7 +4,6 @@ This comes after the schedules and moves only their stores, so every record and 
 """
 
 import math
-from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -14,19 +13,15 @@ from schedlib.analysis.affine import Affine
 from schedlib.analysis.edits import with_buffer_moved
 from schedlib.analysis.ir import dtype_of, find, op_name, static, variables
 from schedlib.analysis.pieces import pieces_of
-from schedlib.base.options import AUTO, Options
+from schedlib.forms.form import Context, Form, Level, Rewrite
 from schedlib.graph.regions import open_stages
 from schedlib.graph.rewriter import Graph, rewrite_graph
-from schedlib.pipeline.fallbacks import finish_or_fall_back
-from schedlib.pipeline.outcomes import Subject, by_default
-from schedlib.rules.registry import builtin_scheduler
 
 _WIDEST_VECTOR = 16  # A part must be whole vectors, or else its own may run from row to row.
 
 
-def concatenate_in_place(
-    mod: ir.IRModule, originals: Mapping[str, tirx.PrimFunc], options: Options
-) -> ir.IRModule:
+def _rewrite(mod: ir.IRModule, context: Context) -> Rewrite | None:
+    originals = context.originals
     joins = {name: found for name, func in originals.items() if (found := _parts(func))}
 
     @cache
@@ -34,9 +29,7 @@ def concatenate_in_place(
         part = originals[name].params[position]
         x = te.placeholder(part.ty.shape, dtype_of(part))
         copy = te.create_prim_func([x, te.compute(x.shape, lambda *at: x(*at))])
-        subject = Subject(copy := copy.without_attr("global_symbol"), [], copy)
-        outcome = by_default(subject, [builtin_scheduler(AUTO, options.target)], options.target, {})
-        return finish_or_fall_back(outcome, options, prove_builds=False).hoisted.func
+        return context.finish(copy.without_attr("global_symbol"))
 
     def in_place(graph: Graph, call: Any) -> ir.Expr | None:
         if op_name(call) != "call_tir" or (name := call.args[0].name_hint) not in joins:
@@ -58,14 +51,18 @@ def concatenate_in_place(
             own = maker.args[0].name_hint if maker else name
             callee = graph.builder.add_func(moved, f"{own}_in_place")
             if whole is None:
-                whole = graph.emit(relax.call_tir(callee, inputs, call.ty))
+                whole = relax.call_tir(callee, inputs, call.ty)
             else:
-                whole = graph.emit(
-                    relax.call_tir_inplace(callee, [*inputs, whole], len(inputs), call.ty)
+                whole = relax.call_tir_inplace(
+                    callee, [*inputs, graph.emit(whole)], len(inputs), call.ty
                 )
         return whole
 
-    return relax.transform.DeadCodeElimination()(rewrite_graph(mod, in_place)) if joins else mod
+    changed = rewrite_graph(mod, in_place) if joins else mod
+    return Rewrite(changed) if len(changed.functions) > len(mod.functions) else None
+
+
+IN_PLACE = Form("in place", "the form that concatenates in place", Level.FINISHED, _rewrite)
 
 
 def _parts(func: tirx.PrimFunc) -> tuple[int, list[tuple[int, int]]] | None:

@@ -1,0 +1,96 @@
+"""Running both sides of a region as they are written, on this machine. Called in a worker.
+
+That checks a form alone. Its functions' schedules are checked like any others.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import tvm
+from tvm import ir, relax
+
+from schedlib import graph
+from schedlib.analysis.ir import dtype_of, find, prim_funcs
+from schedlib.base.errors import SchedlibError
+from schedlib.graph.rewriter import shape_of
+from schedlib.target.resolve import resolve_target
+from schedlib.tuning.replay import sites_of
+from schedlib.tuning.samples import Kind, Sampler, Sizes, evaluate, is_short_float
+from schedlib.tuning.sizes import Wanted, is_valid, model_symbols, timed_sizes
+from schedlib.tuning.verification import Case, Expected, Reference, largest, unscheduled_model
+
+# Shares of the largest output: for sums in another order, and at most for a step of rounding.
+_TOLERANCE, _STEP = 1e-4, 1 / 32
+_STEPPED_SHARE = 0.01  # of the outputs, which a byte that is rounded the other way may reach
+
+
+def region_reference(serialized: str, wanted: Wanted) -> Reference:
+    mod, run = _runner(serialized)
+    symbols = model_symbols(mod)
+
+    def calls(sizes: Sizes) -> list[Any]:
+        return [(mod[site.name], site.sizes) for site in sites_of(mod, sizes)]
+
+    # Sizes that all differ show one symbol that was taken for another.
+    unequal = {symbol: 3 + 2 * position for position, symbol in enumerate(symbols)}
+    choices = [unequal] if symbols and all(is_valid(*call) for call in calls(unequal)) else []
+    asked = {name: sizes for name, sizes in wanted.items() if all(sizes)}
+    types = {dtype_of(x) for f in prim_funcs(mod).values() for x in find(f.body, ir.TensorLoad)}
+    cases = []
+    for sizes in [*choices, *timed_sizes(symbols, asked, calls)]:
+        for positive in (False, True):
+            outputs = run(arguments := _made_up(mod, sizes, positive))
+            if all(np.isfinite(output).all() for output in outputs):
+                break
+        cases.append(
+            Case(arguments, {i: _answer(x, types) for i, x in enumerate(outputs)}, "result")
+        )
+    if not cases:
+        raise SchedlibError("none of the usual sizes is valid for it, so give sizes")
+    return Reference(cases)
+
+
+def region_mistake(serialized: str, reference: Reference) -> str | None:
+    run = _runner(serialized)[1]
+    mistakes = (case.mistake(run(case.arguments).__getitem__) for case in reference.cases)
+    return next(filter(None, mistakes), None)
+
+
+def _runner(serialized: str) -> tuple[ir.IRModule, Callable[[list[Any]], list[np.ndarray]]]:
+    mod = graph.prepare(ir.load_json(serialized), resolve_target("llvm"))
+    main = unscheduled_model(mod)["main"]
+
+    def arrays(value: Any) -> list[np.ndarray]:
+        is_tensor = isinstance(value, tvm.runtime.Tensor)
+        return [value.numpy()] if is_tensor else [x for item in value for x in arrays(item)]
+
+    return mod, lambda arguments: arrays(main(*map(tvm.runtime.tensor, arguments)))
+
+
+def _made_up(mod: ir.IRModule, sizes: Sizes, positive: bool) -> list[np.ndarray]:
+    """Each input as the first function to read it would get it, so that indices are valid."""
+    drawn: dict[Any, Any] = {}
+    for seed, site in enumerate(sites_of(mod, sizes)):
+        values = Sampler(mod[site.name], site.sizes, seed).arguments(Kind.RANDOM, positive)
+        drawn = dict(zip(site.values, values, strict=True)) | drawn
+
+    def made_up(param: relax.Var) -> np.ndarray:
+        shape = [evaluate(extent, sizes) for extent in shape_of(param) or []]
+        return np.resize(drawn.get(param, 1), shape).astype(str(param.ty.dtype))
+
+    return [*map(made_up, mod["main"].params)]
+
+
+def _answer(output: np.ndarray, types: set[str]) -> Expected:
+    """`types` are those that the region reads. Whatever it rounds to may go the other way."""
+    if not any("float" in dtype for dtype in types) or output.dtype.kind == "b":
+        return Expected(output, output)
+    if output.dtype.kind in "iu":
+        return Expected(output, output, step=1, stepped_share=_STEPPED_SHARE)
+    short = [4 * float(ml_dtypes.finfo(dtype).eps) for dtype in filter(is_short_float, types)]
+    scale = largest(output.astype("float64"))
+    step = _STEP * scale if any(dtype.endswith("int8") for dtype in types) else 0
+    absolute = min(max([_TOLERANCE, *short]), _STEP) * scale
+    return Expected(output, output, absolute, step=step, stepped_share=_STEPPED_SHARE)
