@@ -13,14 +13,14 @@ from schedlib.analysis.stages import read_stages
 from schedlib.forms.form import Form, Level, Rewrite
 from schedlib.graph.regions import Steps, merged
 from schedlib.graph.rewriter import rewrite_graph
-from schedlib.intrinsics.micro_kernels import MicroKernel
+from schedlib.intrinsics.micro_kernels.kernel import MicroKernel
 
 
 def on_any_cpu(cpu):
     return True
 
 
-def add_pairs(sums, strip, panel, portable):
+def add_pairs(sums, strip, panel):
     """Each int32 lane takes two neighbouring products of int16."""
     lanes = sums.ty.dtype.lanes
     products = strip.astype(f"int32x{2 * lanes}") * panel.astype(f"int32x{2 * lanes}")
@@ -28,11 +28,11 @@ def add_pairs(sums, strip, panel, portable):
     return sums + (even + odd)
 
 
-def subtract_pairs(sums, strip, panel, portable):
-    return sums - add_pairs(sums - sums, strip, panel, portable)
+def subtract_pairs(sums, strip, panel):
+    return sums - add_pairs(sums - sums, strip, panel)
 
 
-PAIRS = MicroKernel("pairs", (("int16", "int16", "int32"),), on_any_cpu, 2, cost=1, emit=add_pairs)
+PAIRS = MicroKernel("pairs", (("int16", "int16", "int32"),), on_any_cpu, add_pairs, 2, cost=1)
 
 
 def plain_product(func):

@@ -6,7 +6,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, s_tir, sym, tirx
 
-from schedlib.analysis.ir import dtype_of, same, statements
+from schedlib.analysis.ir import dtype_of, is_empty, same, statements
 
 Place = Callable[..., tuple[ir.Var, list[Any]]]
 
@@ -69,10 +69,25 @@ def constant_like(expr: ir.Expr, value: float) -> ir.Expr:
 
 
 def sequence(stmts: list[tirx.Stmt]) -> tirx.Stmt:
-    flat = [inner for stmt in stmts for inner in statements(stmt)]
+    flat = [inner for stmt in stmts for inner in statements(stmt) if not is_empty(inner)]
     if len(flat) > 1:
         return tirx.SeqStmt(flat)
     return flat[0] if flat else tirx.Evaluate(0)
+
+
+def without_empty(stmt: tirx.Stmt) -> tirx.Stmt:
+    """Without the loops that have nothing left to do."""
+
+    def tidy(node: Any) -> tirx.Stmt:
+        if isinstance(node, tirx.SeqStmt):
+            return sequence(list(node.seq))
+        return node.body if is_empty(node.body) else node
+
+    return rewrite(stmt, (tirx.For, tirx.SeqStmt), tidy)
+
+
+def stored(element: ir.TensorLoad, value: ir.Expr) -> tirx.BufferStore:
+    return tirx.BufferStore(element.source, value, element.indices)
 
 
 def with_parts(block: s_tir.SBlock, **changes: Any) -> s_tir.SBlock:

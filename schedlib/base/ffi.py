@@ -1,9 +1,11 @@
 """Every use of a name that TVM keeps private. Check these first against a new TVM."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tvm
-from tvm import ir, relax, s_tir
+from tvm import ir, relax, s_tir, tirx
+from tvm.s_tir.pipeline import default_s_tir_pipeline
 
 # Runtime functions, by name, since a board's are looked up over RPC.
 COUNT_THREADS, SET_THREADS = "runtime.NumThreads", "runtime.config_threadpool"
@@ -12,6 +14,17 @@ RELEASE_MEMORY = "vm.builtin.memory_manager.clear"
 
 def host_cpu_features() -> dict[str, bool]:
     return dict(tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")())
+
+
+def run_before_lowering(change: Callable[[tirx.PrimFunc], tirx.PrimFunc]) -> None:
+    """In every `tvm.compile`, once each function has its target. A lowering rule sees no target."""
+    step = tirx.transform.prim_func_pass(lambda func, *_: change(func), 0, change.__name__)
+
+    def pipeline() -> tuple[Any, ...]:
+        lowering, *last_steps = default_s_tir_pipeline()
+        return ir.transform.Sequential([step, lowering]), *last_steps
+
+    tirx.register_tir_pipeline("s_tir", pipeline)
 
 
 def set_type(variable: ir.GlobalVar, ty: ir.Type) -> None:

@@ -9,7 +9,7 @@ TILE = "schedlib.tile"
 LANES = "schedlib.lanes"
 # On a tile's outermost reduction loop: it adds to sums that wait in memory. Use registers.
 RESUMES = "schedlib.resumes"
-# On the innermost reduction loop: the name of the dot-product instruction that it stands for.
+# On a tile's innermost reduction loop: the name of the micro-kernel that takes it as one group.
 DOT = "schedlib.dot"
 # On an innermost loop with conditions on its index: cut it where they change, into such vectors.
 PIECES = "schedlib.pieces"
@@ -59,6 +59,9 @@ CONSTANTS = "schedlib.constants"
 PACKED = "schedlib.packed"
 # On a function: its row of `explain`, as JSON.
 OUTCOME = "schedlib.outcome"
+
+# Around a choice between a micro-kernel and portable code, which the build's target decides.
+IF_BUILT_FOR = "schedlib.if_built_for"
 
 # A call on two elements' addresses: the bytes from one to the other, once tiles are laid out.
 DISTANCE = "schedlib.distance"

@@ -19,7 +19,6 @@ from schedlib.base.options import Options
 from schedlib.finishing import gpu, overlap
 from schedlib.finishing.accumulators import hold_in_registers
 from schedlib.finishing.conditionals import select_for_truth, settle_conditionals
-from schedlib.finishing.dots import use_dot_products
 from schedlib.finishing.empty_sums import start_empty_sums
 from schedlib.finishing.gpu.math_functions import mend_math
 from schedlib.finishing.lanes import spread_over_lanes
@@ -42,6 +41,7 @@ from schedlib.finishing.temporaries import (
     hold_bindings,
     hold_chained_bindings,
 )
+from schedlib.finishing.tiles import use_micro_kernels
 from schedlib.finishing.transposes import transpose_in_registers
 from schedlib.finishing.vector_math import call_lane_by_lane, inline_math
 from schedlib.target.cpu import cpu_of
@@ -102,12 +102,11 @@ def _finish_loops(func: tirx.PrimFunc, options: Options) -> tirx.Stmt:
     func = func.with_body(hold_chained_bindings(drop_round_trips(func.body)))
     body = hold_in_registers(run_passes(func, s_tir.transform.StmtSimplify()).body)
     body = prefetch_panels(body, {func.params[int(i)] for i in func.attrs.get(marks.PACKED, [])})
-    lanes = cpu_of(options.target).lanes(4)
+    cpu = cpu_of(options.target)
     body = spread_over_lanes(vectorize_by_piece(peel_tails(body)))
     if not has_narrow_floats(func):  # Those must stay single numbers until they are widened.
-        body = join_short_rows(body, lanes)
+        body = join_short_rows(body, cpu.lanes(4))
     body = compute_in_float32(cut_nested_expansions(hold_bindings(body)), func.params)
     body = transpose_in_registers(select_for_truth(body))
-    body = use_dot_products(body, lanes, options.portable)
-    body = collapse_tasks(shuffle_strided_loads(body))
+    body = shuffle_strided_loads(use_micro_kernels(collapse_tasks(body), cpu, options.portable))
     return move_to_stack(run_passes(func.with_body(body), s_tir.transform.ConvertSSA()).body)

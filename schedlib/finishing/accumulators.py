@@ -9,8 +9,8 @@ from tvm import ir, tirx
 
 from schedlib.analysis.edits import rewrite, sequence
 from schedlib.analysis.ir import conjuncts, dtype_of, find, perfect_nest, static, variables
+from schedlib.analysis.loops import registers, with_body
 from schedlib.base import marks
-from schedlib.finishing.loops import registers, with_body
 
 
 def hold_in_registers(body: tirx.Stmt) -> tirx.Stmt:

@@ -9,7 +9,7 @@ from tvm import s_tir, tirx
 
 from schedlib.analysis.edits import rewrite, sequence, substitute, with_parts
 from schedlib.analysis.ir import find, perfect_nest, static, variables
-from schedlib.finishing.loops import with_body
+from schedlib.analysis.loops import with_body
 
 
 def start_empty_sums(func: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -7,9 +7,9 @@ from tvm import ir, tirx
 
 from schedlib.analysis.edits import constant_like, rewrite, sequence, substitute
 from schedlib.analysis.ir import dtype_of, find, statements, static, variables
+from schedlib.analysis.loops import new_loop, registers, with_body
 from schedlib.analysis.reducers import ArgReduction, split_updates, updates
 from schedlib.base import marks
-from schedlib.finishing.loops import new_loop, registers, with_body
 from schedlib.finishing.nans import rank_nans_first, ranked_step
 from schedlib.finishing.sums import chained
 

@@ -17,8 +17,8 @@ from tvm_ffi import StructuralKey
 from schedlib.analysis.edits import rewrite, sequence, substitute
 from schedlib.analysis.effects import BINARY, has_hidden_accesses
 from schedlib.analysis.ir import bytes_of, dtype_of, find, op_name
+from schedlib.analysis.loops import let
 from schedlib.base import marks
-from schedlib.finishing.loops import let
 
 NARROW_FLOATS = frozenset(
     ["bfloat16"]

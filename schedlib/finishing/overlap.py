@@ -7,9 +7,9 @@ from tvm import ir, s_tir, tirx
 
 from schedlib.analysis.edits import in_root_block, sequence, substitute, with_parts
 from schedlib.analysis.ir import bytes_of, dtype_of, find, written_parameters
+from schedlib.analysis.loops import only_if
 from schedlib.base import marks
 from schedlib.finishing.gpu.threads import copy_kernel
-from schedlib.finishing.loops import only_if
 
 _ANY_VALUE = 15  # TVM's kTVMFFIAnyUnionValue
 

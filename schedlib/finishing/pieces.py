@@ -4,9 +4,9 @@ from tvm import ir, tirx
 
 from schedlib.analysis.edits import rewrite, sequence, substitute
 from schedlib.analysis.ir import static
+from schedlib.analysis.loops import new_loop, with_body
 from schedlib.analysis.pieces import pieces_of
 from schedlib.base import marks
-from schedlib.finishing.loops import new_loop, with_body
 
 
 def vectorize_by_piece(body: tirx.Stmt) -> tirx.Stmt:

@@ -10,8 +10,8 @@ from tvm import ir, tirx
 
 from schedlib.analysis.edits import constant_like, sequence, substitute
 from schedlib.analysis.ir import bytes_of, conjuncts, dtype_of, find, static, variables
+from schedlib.analysis.loops import map_children, with_body
 from schedlib.base import marks
-from schedlib.finishing.loops import map_children, with_body
 
 _LINE_BYTES = 64
 _STREAM_AHEAD_BYTES = 8192  # A quarter of this was slower than not asking at all, on Zen 4.

@@ -26,7 +26,7 @@ from schedlib.analysis.ir import (
     static,
     variables,
 )
-from schedlib.finishing.loops import map_children, new_loop, registers
+from schedlib.analysis.loops import map_children, new_loop, registers
 
 _MOST_ELEMENTS = 512  # so that all the arrays stay in L1
 _SERIAL, _VECTORIZED = tirx.ForKind.SERIAL, tirx.ForKind.VECTORIZED

@@ -5,7 +5,7 @@ from tvm import ir, tirx
 from schedlib.analysis.affine import Affine
 from schedlib.analysis.edits import constant_like, rewrite, sequence, substitute
 from schedlib.analysis.ir import dtype_of, find, op_name, statements, static, variables
-from schedlib.finishing.loops import registers, with_body
+from schedlib.analysis.loops import registers, with_body
 
 _STRIDES = (2, 3)
 

@@ -16,8 +16,8 @@ from schedlib.analysis.affine import Affine
 from schedlib.analysis.edits import constant_like, rewrite, sequence, substitute
 from schedlib.analysis.effects import may_trap
 from schedlib.analysis.ir import conjuncts, find, is_empty, same, static, variables
+from schedlib.analysis.loops import map_children, with_body
 from schedlib.base import marks
-from schedlib.finishing.loops import map_children, with_body
 
 Extents = dict[ir.Var, int | None]
 Rooms = tuple[ir.Expr, ...]  # those that the code around has already branched on

@@ -10,8 +10,8 @@ from tvm import ir, tirx
 
 from schedlib.analysis.edits import constant_like, rewrite, sequence
 from schedlib.analysis.ir import dtype_of
+from schedlib.analysis.loops import registers, with_body
 from schedlib.base import marks
-from schedlib.finishing.loops import registers, with_body
 
 
 def collapse_tasks(body: tirx.Stmt) -> tirx.Stmt:

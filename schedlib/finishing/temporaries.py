@@ -14,8 +14,8 @@ from tvm import ir, tirx
 from schedlib.analysis.edits import rewrite, sequence, substitute
 from schedlib.analysis.effects import branches
 from schedlib.analysis.ir import dtype_of, find, is_float, op_name, statements, static, variables
+from schedlib.analysis.loops import registers, with_body
 from schedlib.analysis.reducers import ArgReduction, split_updates
-from schedlib.finishing.loops import registers, with_body
 from schedlib.finishing.narrow_floats import NARROW_FLOATS
 from schedlib.finishing.vector_math import INLINED
 

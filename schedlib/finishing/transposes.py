@@ -5,7 +5,7 @@ from tvm import ir, tirx
 from schedlib.analysis.affine import Affine
 from schedlib.analysis.edits import constant_like, rewrite, sequence, substitute
 from schedlib.analysis.ir import dtype_of, statements, static, variables
-from schedlib.finishing.loops import registers, with_body
+from schedlib.analysis.loops import registers, with_body
 from schedlib.finishing.strides import can_load_ahead, is_straight_vector
 
 _SIDES = (4, 8)

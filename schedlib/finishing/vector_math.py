@@ -12,7 +12,7 @@ from tvm import ir, tirx
 
 from schedlib.analysis.edits import rewrite
 from schedlib.analysis.ir import dtype_of, op_name
-from schedlib.finishing.loops import let
+from schedlib.analysis.loops import let
 
 # (exp(r) - 1 - r) / r² on |r| ≤ ln(2)/2, lowest power first.
 _EXP = (0.499999934, 0.1666652, 0.0416683958, 0.00836879682, 0.00138144331)

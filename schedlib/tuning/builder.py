@@ -16,7 +16,8 @@ from schedlib.base.errors import FAULTS, SchedlibError, cause_of
 from schedlib.base.options import Options
 from schedlib.finishing import finish
 from schedlib.finishing.constants import Hoisted, hoist_packing
-from schedlib.intrinsics.micro_kernels import MICRO_KERNELS, MicroKernel
+from schedlib.intrinsics.micro_kernels import MICRO_KERNELS
+from schedlib.intrinsics.micro_kernels.kernel import MicroKernel
 from schedlib.target.build import build_module
 from schedlib.target.resolve import target_config
 from schedlib.tuning.addons import CRASH_GUARD, STOPWATCH, compile_addon, object_code

@@ -4,7 +4,17 @@ import numpy as np
 import pytest
 import tvm
 from onnx_models import cnn, reference, transformer
-from support import IS_X86, TARGETS, check, half_matmul, pick, random_dense_knobs, run_model, seeds
+from support import (
+    HOST,
+    IS_X86,
+    TARGETS,
+    check,
+    half_matmul,
+    pick,
+    random_dense_knobs,
+    run_model,
+    seeds,
+)
 from tvm import relax
 
 import schedlib
@@ -42,7 +52,8 @@ def test_vdpbf16ps_by_its_assembly_and_its_portable_spelling():
     if IS_X86:
         x, w = operands(np.random.default_rng(0), func)
         portable = Pipeline(as_module(func), Options(target, portable=True)).decide().result()
-        check(portable, [x, w], wanted(x, w))
+        for built_for in (HOST, "llvm"):
+            check(portable, [x, w], wanted(x, w), target=built_for)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -1,4 +1,7 @@
 import re
+import subprocess
+import sys
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -6,6 +9,7 @@ import tvm
 from support import (
     FEATURES,
     HOST,
+    IS_X86,
     TARGETS,
     check,
     conv_3x3,
@@ -13,6 +17,7 @@ from support import (
     pick,
     random_dense_knobs,
     random_inputs,
+    run,
     run_model,
     seeds,
 )
@@ -72,6 +77,37 @@ def test_a_target_that_names_no_cpu_builds_for_any(dtype):
     mod = schedlib.apply_schedule(func, target="llvm")
     for target in ("llvm", HOST):
         check(mod, [x, w], reference(x, w), target=target)
+
+
+@pytest.mark.skipif(not IS_X86, reason="It reads x86's assembly.")
+def test_the_builds_target_chooses_the_instruction(tmp_path):
+    func, _ = int8_matmul(30, 70, 64, "uint8")
+
+    def instructions(mod, target):
+        assembly = tvm.compile(mod, target).mod.inspect_source("s")
+        return Counter(re.findall(r"v?p(?:dp|madd|mul)\w+", assembly))
+
+    wanted = instructions(schedlib.apply_schedule(func, target=HOST), HOST)
+    tuned = schedlib.tune(func, work_dir=tmp_path, max_trials=1, progress=False)
+    for mod in (schedlib.apply_schedule(func), tuned, schedlib.load_tuning(func, tmp_path)):
+        assert instructions(mod, HOST) == wanted
+    for generic in ("llvm", None):
+        assert not [name for name in instructions(mod, generic) if name.startswith("v")]
+    tvm.compile(mod, schedlib.resolve_target("pi4"))
+
+
+def test_tvm_alone_builds_a_module_that_names_no_cpu(tmp_path):
+    func, reference = int8_matmul(30, 70, 64, "uint8")
+    (tmp_path / "mod.json").write_text(tvm.ir.save_json(schedlib.apply_schedule(func)))
+    code = (
+        "import tvm; tvm.compile(tvm.ir.load_json(open('mod.json').read())).export_library('m.so')"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    x, w = random_inputs(func, 2)
+    (got,) = run(
+        tvm.runtime.load_module(str(tmp_path / "m.so"))["main"], [x, w], [((30, 70), "int32")]
+    )
+    np.testing.assert_array_equal(got, reference(x, w))
 
 
 def test_a_relax_matmul_with_constant_weights():

@@ -8,8 +8,8 @@ from tvm import ir, tirx
 from schedlib.analysis.edits import constant_like, substitute
 from schedlib.analysis.effects import guarded_load
 from schedlib.analysis.ir import bytes_of, dtype_of, perfect_nest
+from schedlib.analysis.loops import new_loop, registers
 from schedlib.base import marks
-from schedlib.finishing.loops import new_loop, registers
 from schedlib.intrinsics import ptx
 
 _UNROLLED, _VECTORIZED = tirx.ForKind.UNROLLED, tirx.ForKind.VECTORIZED

@@ -17,10 +17,10 @@ from schedlib.analysis.edits import (
     substitute,
 )
 from schedlib.analysis.ir import statements
+from schedlib.analysis.loops import new_loop
 from schedlib.base import marks
 from schedlib.finishing.gpu.banks import reshaped, shared_tile
 from schedlib.finishing.gpu.fetches import split_fetch
-from schedlib.finishing.loops import new_loop
 from schedlib.intrinsics import ptx
 
 Steps = list[tirx.Stmt]

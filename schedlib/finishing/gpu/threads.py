@@ -4,7 +4,7 @@ from tvm import ir, s_tir, tirx
 
 from schedlib.analysis.edits import rewrite
 from schedlib.analysis.ir import find, static, variables
-from schedlib.finishing.loops import only_if
+from schedlib.analysis.loops import only_if
 from schedlib.finishing.lowering import run_passes
 
 _COPY_THREADS = 256

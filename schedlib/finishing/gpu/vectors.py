@@ -9,8 +9,8 @@ from schedlib.analysis.affine import Affine
 from schedlib.analysis.edits import rewrite, sequence
 from schedlib.analysis.effects import unconditional_loads
 from schedlib.analysis.ir import dtype_of, flat_offset, static, variables
+from schedlib.analysis.loops import new_loop, registers
 from schedlib.base import marks
-from schedlib.finishing.loops import new_loop, registers
 
 
 def restore_wide_vectors(body: tirx.Stmt) -> tirx.Stmt:

@@ -34,8 +34,8 @@ class TileModel:
 
     def registers(self, tile_m: int, tile_n: int) -> float:
         vectors = self.vectors(tile_n)
-        if self.variant.kernel.takes_nibbles:  # Each sum has an integer twin within a block.
-            return 2 * tile_m * vectors + (vectors if tile_m > 1 else 0) + 4
+        if (own := self.variant.kernel.registers(tile_m, vectors)) is not None:
+            return own
         if self._fields > 1:  # Scales and zeros can be operands in memory.
             return tile_m * vectors + (2 if tile_m > 1 else 1) * vectors + 4
         live = sum(self.live_values(operand, tile_m, vectors) for operand in self.view.operands)
@@ -147,7 +147,7 @@ class TileModel:
                 # With no FMA by a lane: an address, a load, and a copy to every lane.
                 return 1 if self._has_short_window else 3
             is_half = "float16" in (variant.widened(operand) or operand.dtype)
-            if is_half and not variant.kernel.emit and operand not in variant.vector_operands:
+            if is_half and not variant.kernel.is_written and operand not in variant.vector_operands:
                 return 4  # a load, a conversion, and a copy to every lane
             if not axis or operand not in variant.strided or operand in variant.packable:
                 return 1

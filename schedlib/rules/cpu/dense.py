@@ -10,7 +10,8 @@ from schedlib.analysis.packed_words import NibbleProduct, fields_in_a_word
 from schedlib.analysis.reducers import split_updates
 from schedlib.analysis.reductions import can_spread_over_lanes, is_contraction, product_types
 from schedlib.analysis.stages import Access, Stage, volume
-from schedlib.intrinsics.micro_kernels import MICRO_KERNELS, PLAIN, MicroKernel
+from schedlib.intrinsics.micro_kernels import MICRO_KERNELS
+from schedlib.intrinsics.micro_kernels.kernel import PLAIN, MicroKernel
 from schedlib.rules.cpu.blocks import Blocking, even_part, parts
 from schedlib.rules.cpu.costs import TileModel, ceil_div
 from schedlib.rules.cpu.rule import CpuRule
@@ -51,7 +52,7 @@ class RegisterTiles(CpuRule[Contraction]):
         suggest(self.knobs, "variant", self._close_variants)
         suggest(self.knobs, "tile_n", lambda: self._close_tiles(None, 1))
         suggest(self.knobs, "tile_m", lambda: self._close_tiles(tile_n, 0))
-        if (variant.kernel.emit or variant.kernel.packed_as) and not (
+        if (variant.kernel.is_written or variant.kernel.packed_as) and not (
             self.is_packed and self.reorder
         ):
             variant = Variant(view, self.cpu)
@@ -301,6 +302,8 @@ def _can_run(kernel: MicroKernel, variant: Variant) -> bool:
 def _tiles(model: TileModel, tile_n: int | None = None) -> list[tuple[int, int]]:
     """The register tiles that do not spill."""
     view, step = model.view, model.variant.step_columns
+    if shapes := model.variant.kernel.shapes:
+        return [shape for shape in shapes if tile_n in (None, shape[1])] or [(1, tile_n or step)]
     widths = {_fit_columns(model, step * n) for n in range(1, _MAX_TILE_VECTORS + 1)}
     # With an unknown count of rows, a tile of each lesser height is compiled too.
     tallest = _MAX_TILE_ROWS if view.row is None or view.row.is_static else 6

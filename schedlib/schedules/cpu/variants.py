@@ -12,7 +12,7 @@ from schedlib.analysis.contraction import Contraction
 from schedlib.analysis.packed_words import fields_in_a_word
 from schedlib.analysis.stages import Access, volume
 from schedlib.base import marks
-from schedlib.intrinsics.micro_kernels import PLAIN, MicroKernel
+from schedlib.intrinsics.micro_kernels.kernel import PLAIN, MicroKernel
 from schedlib.schedules.cpu.packing import Pack
 from schedlib.schedules.cpu.steps import Style, fuse, split, vectorize
 from schedlib.target.cpu import Cpu
@@ -118,7 +118,7 @@ class Variant:
     def split_depth(self, sch: Schedule, k: list[LoopRV], tile_k: int) -> list[list[LoopRV]]:
         """(loops, unrolled loops, the loop that one instruction stands for)"""
         last, group = k[-1], []
-        if self.kernel.emit:
+        if self.kernel.is_written:
             last, *group = split(sch, last, self.kernel.group)
             sch.annotate(group[0], marks.DOT, self.kernel.name)
         last, *unrolled = split(sch, last, tile_k) if tile_k > 1 else [last]
