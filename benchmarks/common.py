@@ -94,11 +94,11 @@ def in_short_turns(runs, seconds):
     return times
 
 
-def onnx_session(model):
+def onnx_session(model, threads=None):
     import onnxruntime
 
     settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads, settings.log_severity_level = thread_count(), 3
+    settings.intra_op_num_threads, settings.log_severity_level = threads or thread_count(), 3
     return onnxruntime.InferenceSession(model, settings, ["CPUExecutionProvider"])
 
 

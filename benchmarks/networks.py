@@ -42,25 +42,27 @@ class Builder:
     def relu6(self, x):
         return self.node("Clip", x, self.weight("", 0), self.weight("", 6))
 
+    def integers(self, values):
+        self.weights.append(numpy_helper.from_array(np.int64(values), f"w{len(self.weights)}"))
+        return self.weights[-1].name
+
     def every_other(self, x, top, left):
         bounds = ([top, left], [2**30] * 2, [2, 3], [2, 2])
-        for values in bounds:
-            self.weights.append(numpy_helper.from_array(np.int64(values), f"w{len(self.weights)}"))
-        return self.node("Slice", x, *(weight.name for weight in self.weights[-4:]))
+        return self.node("Slice", x, *map(self.integers, bounds))
 
     def model(self, inputs, outputs):
         graph = helper.make_graph(self.nodes, "network", inputs, outputs, self.weights)
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
-    def classifier(self, x, width, path, name=""):
+    def classifier(self, x, width, path, name="", **shapes):
         x = self.node("Flatten", self.node("GlobalAveragePool", x))
         drawn = self.random.standard_normal((1000, width)) / width**0.5
         weights = self.weight(f"{name}.weight", drawn), self.weight(f"{name}.bias", drawn[:, 0])
-        return self.saved(self.node("Gemm", x, *weights, transB=1), path)
+        return self.saved(self.node("Gemm", x, *weights, transB=1), path, **shapes)
 
-    def saved(self, y, path):
-        inputs = [helper.make_tensor_value_info("image", TensorProto.FLOAT, [1, 3, 224, 224])]
-        outputs = [helper.make_tensor_value_info(y, TensorProto.FLOAT, [1, 1000])]
+    def saved(self, y, path, takes=(1, 3, 224, 224), gives=(1, 1000)):
+        inputs = [helper.make_tensor_value_info("image", TensorProto.FLOAT, takes)]
+        outputs = [helper.make_tensor_value_info(y, TensorProto.FLOAT, gives)]
         onnx.save(self.model(inputs, outputs), path)
         return Path(path)
 
@@ -151,3 +153,42 @@ def darknet(folder):
         if outs < 512:
             x = net.node("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2])
     return net.classifier(x, ins, Path(folder, "darknet.onnx"))
+
+
+def tiny_cnn(folder):
+    net = Builder()
+    x = net.node("Relu", net.conv("image", 3, 16, 3))
+    return net.classifier(x, 16, Path(folder, "tiny.onnx"), takes=(1, 3, 8, 8))
+
+
+def encoder(folder, layers=6, tokens=128, heads=12):
+    """A transformer's layers at MiniLM's sizes, with random weights and no embedding."""
+    net, x, head = Builder(), "image", 32
+    width = heads * head
+
+    def linear(x, ins, outs):
+        drawn = net.random.standard_normal((ins, outs)) / ins**0.5
+        y = net.node("MatMul", x, net.weight("", drawn))
+        return net.node("Add", y, net.weight("", drawn[0]))
+
+    def by_head(x, order):
+        y = net.node("Reshape", linear(x, width, width), net.integers([1, tokens, heads, head]))
+        return net.node("Transpose", y, perm=order)
+
+    def added_and_normed(x, y):
+        scale, shift = (net.weight("", n + net.random.uniform(-0.2, 0.2, width)) for n in (1, 0))
+        return net.node("LayerNormalization", net.node("Add", x, y), scale, shift)
+
+    for _ in range(layers):
+        scores = net.node("MatMul", by_head(x, [0, 2, 1, 3]), by_head(x, [0, 2, 3, 1]))
+        shares = net.node("Softmax", net.node("Mul", scores, net.weight("", head**-0.5)))
+        y = net.node("MatMul", shares, by_head(x, [0, 2, 1, 3]))
+        y = net.node("Transpose", y, perm=[0, 2, 1, 3])
+        y = net.node("Reshape", y, net.integers([1, tokens, width]))
+        x = added_and_normed(x, linear(y, width, width))
+        y = linear(x, width, 4 * width)
+        erf = net.node("Erf", net.node("Mul", y, net.weight("", 0.5**0.5)))
+        y = net.node("Mul", y, net.node("Add", erf, net.weight("", 1)))
+        x = added_and_normed(x, linear(net.node("Mul", y, net.weight("", 0.5)), 4 * width, width))
+    shape = (1, tokens, width)
+    return net.saved(x, Path(folder, "encoder.onnx"), shape, shape)

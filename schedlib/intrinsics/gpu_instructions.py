@@ -39,5 +39,5 @@ FMA = Instruction("fma", None, lambda gpu: True, 1, (1, 1), 512)
 DP4A = Instruction("dp4a", cuda.INTEGER_TYPES, lambda gpu: gpu.capability >= 61, 1, (1, 1), 256)
 MMA = Instruction("mma", cuda.TENSOR_TYPES, lambda gpu: gpu.capability >= 80, 32, (16, 16), 2300)
 WGMMA = Instruction("wgmma", cuda.TENSOR_TYPES, lambda gpu: gpu.name == HOPPER, 128, (64, 16), 3700)
-# WGMMA joins them once `make test-gpu`, which adds it, has passed on a Hopper.
+# WGMMA joins them once `make bench-gpu`, which adds it, finds it right and faster on a Hopper.
 INSTRUCTIONS = {instruction.name: instruction for instruction in (FMA, DP4A, MMA)}

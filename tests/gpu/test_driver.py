@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+import tvm
 from simt.machine import emulated_machine
 from support import relax_model
 from tvm import relax
@@ -26,6 +27,7 @@ def output_of(code, environment):
     return done.stdout
 
 
+@pytest.mark.skipif(tvm.cuda().exist, reason="a library is left as source only with no GPU")
 def test_a_library_of_source_loads_though_tvm_was_imported_first(machine, tmp_path):
     mod = relax_model(relax.op.exp, np.zeros(8, "float32"))
     schedlib.compile(mod, "cuda -arch=sm_90").export_library(path := tmp_path / "model.so")

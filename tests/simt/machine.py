@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import pytest
 import tvm
 
 from simt import HERE, build_kernels, compile_cxx
@@ -20,7 +21,9 @@ def emulated_machine(folder, edits=None):
     for path in (system, pips, plugin):
         path.mkdir(parents=True)
     runtime = Path(tvm.__file__).parent / "lib/libtvm_runtime_cuda.so"
-    needed = subprocess.check_output(["nm", "-Duj", runtime], text=True).split()
+    if not runtime.exists():
+        pytest.skip("this TVM has no CUDA runtime")
+    needed = subprocess.check_output(["nm", "-Du", runtime], text=True).split()
     (versions := folder / "versions").write_text(f"{_CUDART} {{ cuda*; }};")
     for library, options in (
         (system / _DRIVER, [HERE / "simt.cc"]),
@@ -35,17 +38,20 @@ def emulated_machine(folder, edits=None):
     (system / _CUDART).touch()  # The loader stops here, and so misses any toolkit's.
     (plugin / "METADATA").write_text("Name: simt\nVersion: 0\n")
     (plugin / "entry_points.txt").write_text(f"[tvm.backends]\nsimt = {__name__}:replace_nvrtc\n")
-    paths = [site, HERE.parent, *filter(None, [os.environ.get("PYTHONPATH")])]
     return os.environ | {
-        "LD_LIBRARY_PATH": str(system),
-        "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "LD_LIBRARY_PATH": _ahead_of("LD_LIBRARY_PATH", system),
+        "PYTHONPATH": _ahead_of("PYTHONPATH", site, HERE.parent),
         "SIMT_EDITS": json.dumps(edits or {}),
     }
 
 
+def _ahead_of(variable, *paths):
+    return os.pathsep.join(filter(None, [*map(str, paths), os.environ.get(variable)]))
+
+
 def replace_nvrtc():
     """TVM calls this as it loads, in every process. Without SIMT_EDITS, NVRTC stays."""
-    system = Path(os.environ["LD_LIBRARY_PATH"])
+    system = Path(os.environ["LD_LIBRARY_PATH"].partition(os.pathsep)[0])
 
     def for_the_emulator(source):
         for old, new in json.loads(os.environ["SIMT_EDITS"]).items():
