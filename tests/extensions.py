@@ -10,7 +10,7 @@ from schedlib.analysis.edits import rewrite
 from schedlib.analysis.ir import find
 from schedlib.analysis.reductions import product_types
 from schedlib.analysis.stages import read_stages
-from schedlib.forms.form import Form, Level, Rewrite
+from schedlib.graph.form import Form, Level, Rewrite
 from schedlib.graph.regions import Steps, merged
 from schedlib.graph.rewriter import rewrite_graph
 from schedlib.intrinsics.micro_kernels.kernel import MicroKernel

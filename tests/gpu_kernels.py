@@ -12,7 +12,7 @@ from schedlib.analysis.edits import rewrite, substitute
 from schedlib.analysis.ir import dtype_of, find
 from schedlib.database.records import trace_json
 from schedlib.finishing import as_written
-from schedlib.finishing.overlap import read_earlier_in_place
+from schedlib.finishing.steps.overlap import read_earlier_in_place
 from schedlib.rules.recipe import first_fit, new_schedule
 from schedlib.rules.registry import find_schedulers
 from schedlib.target.build import build_module

@@ -26,9 +26,8 @@ from schedlib.database.journal import Final
 from schedlib.database.work_dir import WorkDir
 from schedlib.forms import FORMS
 from schedlib.intrinsics.micro_kernels import MICRO_KERNELS
-from schedlib.rules.cpu import RULES as CPU_RULES
-from schedlib.rules.families import RULES
-from schedlib.rules.rule import Rule, size
+from schedlib.kernels import RULES
+from schedlib.schedules.rule import Rule, size
 
 
 def int16_matmul(m=37, n=50, depth=71):
@@ -118,8 +117,8 @@ class ShortRows(Rule):
     families = ("dense",)
     chunk = size(4, [2, 4, 8])
 
-    @staticmethod
-    def match(program, stage):
+    @classmethod
+    def match(cls, program, stage):
         if stage.spatial[-1].size > 3:
             raise schedlib.DoesNotFit("its rows are long")
         return stage
@@ -131,7 +130,7 @@ class ShortRows(Rule):
 
 
 def test_a_rule(monkeypatch):
-    monkeypatch.setitem(RULES, "llvm", (ShortRows, *CPU_RULES))
+    monkeypatch.setitem(RULES, "llvm", (ShortRows, *RULES["llvm"]))
     short, long = (schedlib.apply_schedule(matmul(9, n, 7), chunk=2) for n in (3, 30))
     assert schedlib.explain(short)[0].knobs == {"chunk": 2}
     assert "tile_n" in schedlib.explain(long)[0].knobs

@@ -33,7 +33,7 @@ def warned_once(call):
 @pytest.mark.parametrize(
     ("step", "origin"),
     [
-        ("schedlib.rules.cpu.dense.schedule_dense", "default"),
+        ("schedlib.kernels.dense.rule.schedule_dense", "default"),
         ("schedlib.finishing.peel_tails", "default"),
         ("schedlib.finishing.inline_math", "unscheduled"),
     ],
@@ -51,7 +51,7 @@ def test_a_function_gets_a_plainer_schedule_or_stays_as_it_was(monkeypatch, sche
 @pytest.mark.parametrize(
     ("step", "mistake", "kind"),
     [
-        ("schedlib.rules.cpu.dense.schedule_dense", lambda: None, "TypeError at "),
+        ("schedlib.kernels.dense.rule.schedule_dense", lambda: None, "TypeError at "),
         ("schedlib.finishing.peel_tails", lambda *_: None.body, "AttributeError at finishing/"),
         ("schedlib.finishing.peel_tails", lambda *_: unknown, "NameError at finishing/"),  # noqa: F821
         ("schedlib.finishing.peel_tails", lambda *_: {}[0], None),

@@ -27,6 +27,11 @@ def static(value: Any) -> int | None:
     return int(value.value) if isinstance(value, tirx.IntImm) else None
 
 
+def ceil_div(total: Any, part: int) -> Any:
+    """Of a number or of an expression."""
+    return (total + (part - 1)) // part
+
+
 def dtype_of(value: ir.Expr) -> str:
     """The element type of a buffer, or the type of a scalar expression."""
     return str(value.ty.dtype.dtype if tirx.is_buffer_var(value) else value.ty.dtype)

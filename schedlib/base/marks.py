@@ -19,8 +19,6 @@ COLLAPSE = "schedlib.collapse"
 TASK = "schedlib.task"
 # On the inner loop of a task: prefetch the next block's panels, if they were packed ahead.
 PREFETCH = "schedlib.prefetch"
-# On a nest that was written out as plain loops, and has yet to take the other finishing steps.
-WRITTEN = "schedlib.written"
 # On a block: it only repacks an operand, so it can run at compile time if that is a constant.
 PACK = "schedlib.pack"
 # On a block: its integer sums may use saturating instructions.
@@ -44,10 +42,6 @@ EXCHANGE = "schedlib.exchange"
 SWIZZLE = "schedlib.swizzle"
 # On such a loop: leave so many elements between the tile's rows.
 PADDING = "schedlib.padding"
-# On the last block of a function that is attention: its blocks and tiles, as JSON.
-ATTENTION = "schedlib.attention"
-# The same, for a convolution in Winograd's form.
-WINOGRAD = "schedlib.winograd"
 # On the root block, from `space()`: a hash of the function before its schedule.
 ORIGINAL = "schedlib.original"
 # On the root block: the schedule and knobs that made this trace, as JSON.

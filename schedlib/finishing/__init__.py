@@ -1,7 +1,7 @@
 """What no trace can carry. The same for applying, measuring and loading, and never a choice.
 
-Some steps are for speed: edge tiles stay vectorized, reductions use vector lanes, transposes
-happen in registers, and `exp` is not a call per lane. Others mend what TVM's own build gets
+`steps/` end the schedules: edge tiles stay vectorized, reductions use vector lanes, transposes
+happen in registers, and `exp` is not a call per lane. `mends/` put right what TVM's own build gets
 wrong: NaN in a maximum, a sum of nothing, and the narrow float types.
 
 Each step checks what it assumes, and leaves other code as it is. docs/assumptions.md lists both.
@@ -16,38 +16,39 @@ from schedlib.analysis.edits import in_root_block
 from schedlib.analysis.ir import find
 from schedlib.base import marks
 from schedlib.base.options import Options
-from schedlib.finishing import gpu, overlap
-from schedlib.finishing.accumulators import hold_in_registers
-from schedlib.finishing.conditionals import select_for_truth, settle_conditionals
-from schedlib.finishing.empty_sums import start_empty_sums
-from schedlib.finishing.gpu.math_functions import mend_math
-from schedlib.finishing.lanes import spread_over_lanes
+from schedlib.finishing import gpu
 from schedlib.finishing.lowering import run_passes, to_plain_loops
-from schedlib.finishing.nans import keep_nans, rank_nans_first, spare_reducer_clamps
-from schedlib.finishing.narrow_floats import compute_in_float32, has_narrow_floats
-from schedlib.finishing.nests import with_written_nest
-from schedlib.finishing.pieces import vectorize_by_piece
-from schedlib.finishing.prefetch import prefetch_panels
-from schedlib.finishing.round_trips import drop_round_trips
-from schedlib.finishing.short_rows import join_short_rows
-from schedlib.finishing.stack import move_to_stack
-from schedlib.finishing.strides import shuffle_strided_loads
-from schedlib.finishing.sums import chain_products
-from schedlib.finishing.tails import peel_tails
-from schedlib.finishing.tasks import collapse_tasks
-from schedlib.finishing.temporaries import (
+from schedlib.finishing.mends.conditionals import select_for_truth, settle_conditionals
+from schedlib.finishing.mends.empty_sums import start_empty_sums
+from schedlib.finishing.mends.gpu.math_functions import mend_math
+from schedlib.finishing.mends.nans import keep_nans, rank_nans_first, spare_reducer_clamps
+from schedlib.finishing.mends.narrow_floats import compute_in_float32, has_narrow_floats
+from schedlib.finishing.mends.round_trips import drop_round_trips
+from schedlib.finishing.mends.stack import move_to_stack
+from schedlib.finishing.mends.temporaries import (
     cut_nested_expansions,
     has_nested_expansions,
     hold_bindings,
     hold_chained_bindings,
 )
-from schedlib.finishing.tiles import use_micro_kernels
-from schedlib.finishing.transposes import transpose_in_registers
-from schedlib.finishing.vector_math import call_lane_by_lane, inline_math
+from schedlib.finishing.steps import overlap
+from schedlib.finishing.steps.accumulators import hold_in_registers
+from schedlib.finishing.steps.lanes import spread_over_lanes
+from schedlib.finishing.steps.pieces import vectorize_by_piece
+from schedlib.finishing.steps.prefetch import prefetch_panels
+from schedlib.finishing.steps.short_rows import join_short_rows
+from schedlib.finishing.steps.strides import shuffle_strided_loads
+from schedlib.finishing.steps.sums import chain_products
+from schedlib.finishing.steps.tails import peel_tails
+from schedlib.finishing.steps.tasks import collapse_tasks
+from schedlib.finishing.steps.tiles import use_micro_kernels
+from schedlib.finishing.steps.transposes import transpose_in_registers
+from schedlib.finishing.steps.vector_math import call_lane_by_lane, inline_math
+from schedlib.kernels import with_written_nest
 from schedlib.target.cpu import cpu_of
 from schedlib.target.resolve import is_cpu
 
-_LOOP_MARKS = (marks.TILE, marks.LANES, marks.COLLAPSE, marks.WRITTEN)
+_LOOP_MARKS = (marks.TILE, marks.LANES, marks.COLLAPSE)
 
 
 def finish(
@@ -105,7 +106,7 @@ def _finish_loops(func: tirx.PrimFunc, options: Options) -> tirx.Stmt:
     cpu = cpu_of(options.target)
     body = spread_over_lanes(vectorize_by_piece(peel_tails(body)))
     if not has_narrow_floats(func):  # Those must stay single numbers until they are widened.
-        body = join_short_rows(body, cpu.lanes(4))
+        body = join_short_rows(body, cpu.lanes())
     body = compute_in_float32(cut_nested_expansions(hold_bindings(body)), func.params)
     body = transpose_in_registers(select_for_truth(body))
     body = shuffle_strided_loads(use_micro_kernels(collapse_tasks(body), cpu, options.portable))

@@ -1,6 +1,5 @@
 """Other ways to compute what `prepare` emits, which itself may never change."""
 
-from schedlib.forms.attention import FUSED_ATTENTION
 from schedlib.forms.concatenations import IN_PLACE
 from schedlib.forms.integers import INTEGERS
 from schedlib.forms.layouts import LAYOUTS
@@ -8,7 +7,8 @@ from schedlib.forms.offset import OFFSET_CONV, OFFSET_DENSE
 from schedlib.forms.phases import PHASES
 from schedlib.forms.tables import TABLES
 from schedlib.forms.whole_groups import WHOLE_GROUPS
-from schedlib.forms.winograd import WINOGRAD
+from schedlib.kernels.attention.form import FUSED_ATTENTION
+from schedlib.kernels.winograd.form import WINOGRAD
 
 _IN_ORDER = (
     INTEGERS,

@@ -13,7 +13,7 @@ from schedlib.analysis.affine import Affine
 from schedlib.analysis.edits import with_buffer_moved
 from schedlib.analysis.ir import dtype_of, find, op_name, static, variables
 from schedlib.analysis.pieces import pieces_of
-from schedlib.forms.form import Context, Form, Level, Rewrite
+from schedlib.graph.form import Context, Form, Level, Rewrite
 from schedlib.graph.regions import open_stages
 from schedlib.graph.rewriter import Graph, rewrite_graph
 

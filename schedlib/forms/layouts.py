@@ -19,7 +19,7 @@ from schedlib.analysis.ir import dtype_of, op_name, prim_funcs, same, static
 from schedlib.analysis.reductions import slides
 from schedlib.analysis.stages import Access, Axis, Stage, read_stages, volume
 from schedlib.canonical.cover import with_provable_cover
-from schedlib.forms.form import Context, Form, Level, Rewrite
+from schedlib.graph.form import Context, Form, Level, Rewrite
 from schedlib.graph.regions import is_plain_call, open_stages
 from schedlib.graph.reshapes import axis_groups
 from schedlib.graph.rewriter import Graph, rewrite_graph, shape_of

@@ -21,7 +21,7 @@ from schedlib.analysis.edits import (
 from schedlib.analysis.ir import statements
 from schedlib.analysis.reductions import product_types
 from schedlib.analysis.stages import Access, Stage, read_stages, volume
-from schedlib.forms.form import Context, Form, Level, Rewrite
+from schedlib.graph.form import Context, Form, Level, Rewrite
 from schedlib.graph.integers.values import BYTES, offset
 from schedlib.intrinsics.micro_kernels import best_input_type
 from schedlib.target.cpu import cpu_of

@@ -32,7 +32,7 @@ from schedlib.analysis.ir import (
 )
 from schedlib.analysis.reductions import product_types
 from schedlib.analysis.stages import Stage
-from schedlib.forms.form import Context, Form, Level, Rewrite
+from schedlib.graph.form import Context, Form, Level, Rewrite
 from schedlib.graph.regions import is_plain_call, open_stages
 from schedlib.graph.rewriter import Graph, rewrite_graph
 

@@ -10,7 +10,7 @@ from schedlib.analysis.edits import rewrite, substitute, with_parts
 from schedlib.analysis.effects import OPERATIONS, may_trap
 from schedlib.analysis.ir import dtype_of, find, is_float, variables
 from schedlib.analysis.stages import Stage
-from schedlib.forms.form import Context, Form, Level, Rewrite
+from schedlib.graph.form import Context, Form, Level, Rewrite
 from schedlib.graph.regions import is_plain_call, open_stages
 from schedlib.graph.rewriter import Graph, rewrite_graph
 

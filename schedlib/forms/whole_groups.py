@@ -13,7 +13,7 @@ from schedlib.analysis.edits import constant_like, substitute, with_stage
 from schedlib.analysis.ir import static
 from schedlib.analysis.reductions import product_types, slides
 from schedlib.analysis.stages import Access, Stage, read_stages
-from schedlib.forms.form import Context, Form, Level, Rewrite, convertible
+from schedlib.graph.form import Context, Form, Level, Rewrite, convertible
 from schedlib.intrinsics.micro_kernels import MICRO_KERNELS
 from schedlib.target.cpu import cpu_of
 

@@ -8,7 +8,7 @@ from schedlib.analysis.tunability import does_real_work
 from schedlib.base.errors import FAULTS, OWN_FAULT, cause_of
 from schedlib.base.options import AUTO, Options
 from schedlib.finishing import as_written, finish
-from schedlib.finishing.constants import Hoisted, hoist_packing
+from schedlib.finishing.steps.constants import Hoisted, hoist_packing
 from schedlib.pipeline.outcomes import Outcome, Subject, by_default
 from schedlib.pipeline.report import with_row
 from schedlib.rules.registry import builtin_scheduler, plain_scheduler

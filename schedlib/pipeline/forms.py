@@ -17,7 +17,7 @@ from schedlib.database.journal import Journal, Verdict
 from schedlib.database.records import Record
 from schedlib.database.workloads import key_of
 from schedlib.forms import FORMS
-from schedlib.forms.form import Context, Form, Level, Rewrite
+from schedlib.graph.form import Context, Form, Level, Rewrite
 from schedlib.pipeline.fallbacks import finished_by_default
 from schedlib.pipeline.outcomes import Loader, Outcome, Subject, by_default
 from schedlib.pipeline.unnamed_forms import best_recorded

@@ -16,7 +16,7 @@ from schedlib.base.options import AUTO, GENERIC
 from schedlib.canonical import canonical
 from schedlib.database.records import Record
 from schedlib.database.work_dir import WorkDir
-from schedlib.forms.form import Converters, Form
+from schedlib.graph.form import Converters, Form
 from schedlib.pipeline.report import Row
 from schedlib.rules.families import FAMILIES, OtherFamily
 from schedlib.rules.recipe import Recipe, ScheduleRun, first_fit, run_scheduler, with_constants

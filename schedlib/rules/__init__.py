@@ -1,1 +1,1 @@
-"""Which schedule fits which function, with which defaults, or why none does."""
+"""Running the kernels' rules, and users' schedules, on a function."""

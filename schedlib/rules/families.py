@@ -11,12 +11,10 @@ from tvm.target import Target
 from schedlib.analysis.reductions import families_of
 from schedlib.analysis.stages import Stage, volume
 from schedlib.base.errors import DoesNotFit
-from schedlib.rules import cpu, gpu
-from schedlib.rules.rule import Rule
+from schedlib.kernels import RULES
 from schedlib.schedules.knobs import Domain, Knobs, for_stage
 from schedlib.schedules.program import Program
-from schedlib.target.cpu import cpu_of
-from schedlib.target.gpu import GPU_KINDS
+from schedlib.schedules.rule import Rule
 
 FAMILIES = {
     "dense": "a matrix product",
@@ -24,8 +22,6 @@ FAMILIES = {
     "reduction": "a reduction",
     "elementwise": "elementwise",
 }
-# By the kind of target. The last of each is right for any stage, and is the fallback from errors.
-RULES = {"llvm": cpu.RULES, **dict.fromkeys(GPU_KINDS, gpu.RULES)}
 
 # A stage with this share of the heaviest one's work has knobs of its own.
 _HEAVY = 0.15
@@ -40,39 +36,34 @@ def apply_family(sch: Schedule, knobs: Knobs, wanted: str | None, plainly: bool 
     """Schedule a function and return its family's name. With `wanted`, decline other families."""
     if (rules := RULES.get(knobs.target.kind.name)) is None:
         raise DoesNotFit(f"there are no built-in schedules for {knobs.target.kind.name} targets")
-    if wanted in (None, "dense") and not plainly and _apply_whole(sch, knobs):
-        return "dense"
-    program = Program(sch, inline=not plainly)
+    program, rules = Program(sch, knobs.target), rules[-1:] if plainly else rules
+    for rule in rules:
+        is_asked = rule.takes_whole_function and wanted in (None, *rule.families)
+        if is_asked and program.stages and (view := _match(rule, program, program.heaviest)):
+            rule(program, view, knobs).apply()
+            return rule.families[0]
+    if not plainly:
+        program.inline()
     found = families_of(program.heaviest) if program.stages else ("elementwise",)
     if wanted is not None and wanted not in found:
         raise OtherFamily(f"it is {FAMILIES[found[0]]}, which {wanted!r} does not cover")
     if program.stages:
-        _apply_rules(rules[-1:] if plainly else rules, program, knobs)
+        _apply_rules([rule for rule in rules if not rule.takes_whole_function], program, knobs)
     return wanted or found[0]
 
 
 def family_knobs(target: Target, family: str | None) -> dict[str, Domain]:
     """The knobs of one family on a target, or of all."""
-    whole = () if target.kind.name in GPU_KINDS else cpu.WHOLE_FUNCTION_RULES
-    rules = [*whole, *RULES.get(target.kind.name, cpu.RULES)]
-    rules = [rule for rule in rules if family in (None, *rule.families)]
+    rules = [r for r in RULES.get(target.kind.name, RULES["llvm"]) if family in (None, *r.families)]
     return {name: domain for rule in rules for name, domain in rule.domains().items()}
 
 
-def _apply_whole(sch: Schedule, knobs: Knobs) -> bool:
-    """Whether a rule has taken the whole function."""
-    if knobs.target.kind.name in GPU_KINDS:
-        return False
-    program = Program(sch, inline=False)
-    for rule in cpu.WHOLE_FUNCTION_RULES:
-        try:
-            view = rule.match_function(program, cpu_of(knobs.target))
-        except DoesNotFit as reason:
-            logging.getLogger(__name__).debug("%s: %s", rule.__name__, reason)
-        else:
-            rule(program, view, knobs).apply()
-            return True
-    return False
+def _match(rule: type[Rule[Any]], program: Program, stage: Stage) -> Any:
+    try:
+        return rule.match(program, stage)
+    except DoesNotFit as reason:
+        logging.getLogger(__name__).debug("%s: %s", rule.__name__, reason)
+        return None
 
 
 def _apply_rules(rules: Sequence[type[Rule[Any]]], program: Program, knobs: Knobs) -> None:
@@ -93,11 +84,7 @@ def _apply_rules(rules: Sequence[type[Rule[Any]]], program: Program, knobs: Knob
         for stage in program.stages:
             if stage not in program.pending or families_of(stage)[0] not in rule.families:
                 continue
-            try:
-                view = rule.match(program, stage)
-            except DoesNotFit as reason:
-                logging.getLogger(__name__).debug("%s: %s", rule.__name__, reason)
-            else:
+            if (view := _match(rule, program, stage)) is not None:
                 with knobs_of(stage) as own:
                     rule(program, view, own).apply()
 

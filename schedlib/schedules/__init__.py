@@ -1,1 +1,1 @@
-"""The transformations. Each takes its choices as arguments; `rules` makes them."""
+"""What kernels are written with: programs, knobs, rules, shared steps and partitions."""

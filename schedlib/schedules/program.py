@@ -5,6 +5,7 @@ from functools import cached_property
 from tvm import ir, tirx
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV, SBlockRV
+from tvm.target import Target
 
 from schedlib.analysis.dataflow import Member, consumers, epilogue_of, is_one_store, worth_inlining
 from schedlib.analysis.reductions import is_contraction
@@ -13,28 +14,29 @@ from schedlib.base import marks
 
 
 class Program:
-    """Puts a function in normal form, by inlining what is not worth storing.
+    """Blocks are found by position, so their names never matter."""
 
-    Blocks are found by position, so their names never matter.
-    """
-
-    def __init__(self, sch: Schedule, inline: bool = True):
-        self.sch = sch
+    def __init__(self, sch: Schedule, target: Target):
+        self.sch, self.target = sch, target
         func = function_of(sch)
         self.params: set[ir.Var] = set(func.params)
         self.constants = {func.params[int(i)] for i in func.attrs.get(marks.CONSTANTS, [])}
         self.stages = read_stages(func)
         self.root = root_block(sch)
         self.blocks = dict(zip(self.stages, sch.get_child_blocks(self.root), strict=True))
-        if inline and (inlined := worth_inlining(self.stages, self.params)):
-            for stage in inlined:
-                sch.compute_inline(self.blocks[stage])
-            kept = [block for stage, block in self.blocks.items() if stage not in inlined]
-            self.stages = read_stages(function_of(sch))
-            self.blocks = dict(zip(self.stages, kept, strict=True))
         self.pending = list(self.stages)
 
-    @cached_property
+    def inline(self) -> None:
+        """Put the function in normal form, by inlining what is not worth storing."""
+        if inlined := worth_inlining(self.stages, self.params):
+            for stage in inlined:
+                self.sch.compute_inline(self.blocks[stage])
+            kept = [block for stage, block in self.blocks.items() if stage not in inlined]
+            self.stages = read_stages(function_of(self.sch))
+            self.blocks = dict(zip(self.stages, kept, strict=True))
+            self.pending = list(self.stages)
+
+    @property
     def heaviest(self) -> Stage:
         return max(self.stages, key=heaviness)
 

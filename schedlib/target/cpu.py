@@ -8,6 +8,8 @@ from tvm.target import Target, codegen
 from schedlib.target.microarchitectures import Microarchitecture, from_label, microarchitecture_of
 from schedlib.target.resolve import architecture
 
+FLOAT_BYTES = 4  # of float32, and of every sum that a micro-kernel keeps
+
 
 @dataclass(frozen=True)
 class Cpu:
@@ -18,7 +20,7 @@ class Cpu:
     cores: int
     chip: Microarchitecture
 
-    def lanes(self, element_bytes: int) -> int:
+    def lanes(self, element_bytes: int = FLOAT_BYTES) -> int:
         return max(self.vector_bytes // element_bytes, 1)
 
 

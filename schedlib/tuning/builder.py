@@ -15,7 +15,7 @@ from tvm_ffi import StructuralKey
 from schedlib.base.errors import FAULTS, SchedlibError, cause_of
 from schedlib.base.options import Options
 from schedlib.finishing import finish
-from schedlib.finishing.constants import Hoisted, hoist_packing
+from schedlib.finishing.steps.constants import Hoisted, hoist_packing
 from schedlib.intrinsics.micro_kernels import MICRO_KERNELS
 from schedlib.intrinsics.micro_kernels.kernel import MicroKernel
 from schedlib.target.build import build_module

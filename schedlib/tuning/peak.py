@@ -21,7 +21,7 @@ _SECONDS, _TIMEOUT = 1, 60  # long enough to see a shared core at its best
 def measure_peak(harness: Harness, target: Target) -> float:
     """A product for each core, one tile wide, whose panel stays in L1. No cost model is asked."""
     cpu = cpu_of(target)
-    width = cpu.lanes(4) * (3 if cpu.registers < 32 else 4)
+    width = cpu.lanes() * (3 if cpu.registers < 32 else 4)
     a, b = te.placeholder((cpu.cores, _ROWS, _DEPTH)), te.placeholder((cpu.cores, _DEPTH, width))
     func = te.create_prim_func([a, b, topi.nn.batch_matmul(a, b, transpose_b=False)])
     pinned = {"variant": "outer", "tile_m": 4, "tile_n": width, "packed": False}

@@ -15,8 +15,8 @@ from schedlib.database.journal import Finding, Verdict
 from schedlib.database.work_dir import WorkDir
 from schedlib.database.workloads import key_of
 from schedlib.forms import FORMS
-from schedlib.forms.form import Level
 from schedlib.graph.differences import Region, changed_regions
+from schedlib.graph.form import Level
 from schedlib.pipeline import Pipeline
 from schedlib.pipeline.forms import Change, Forms
 from schedlib.pipeline.outcomes import Loader, Subject

@@ -15,11 +15,11 @@ from schedlib.analysis.ir import prim_funcs, written_parameters
 from schedlib.analysis.tunability import symbols_of
 from schedlib.base.errors import DoesNotFit
 from schedlib.finishing import as_written
-from schedlib.finishing.narrow_floats import with_float32_for
+from schedlib.finishing.mends.narrow_floats import with_float32_for
 from schedlib.pipeline.modules import unscheduled_only, with_functions
 from schedlib.rules.recipe import new_schedule
-from schedlib.schedules.cpu.steps import fuse, reorder, split
 from schedlib.schedules.program import Program
+from schedlib.schedules.steps import fuse, reorder, split
 from schedlib.target.resolve import resolve_target, target_config
 from schedlib.tuning.samples import Kind, Sampler, is_short_float
 
@@ -230,7 +230,7 @@ def _runner(func: tirx.PrimFunc, written: Sequence[int]) -> Run:
 def _on_all_cores(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """The original, with threads for its large reductions. Each sum keeps its order."""
     try:
-        program = Program(new_schedule(func), inline=False)
+        program = Program(new_schedule(func), resolve_target())
     except DoesNotFit:
         return func
     sch = program.sch

@@ -56,7 +56,9 @@ def test_a_form_that_format_1_marked_in_a_name(tmp_path, monkeypatch, capsys):
     with WorkDir(tmp_path, create=True) as work_dir:
         (record, *_) = (r for r in work_dir.records() if r.recipe.form == "Winograd")
         work_dir.note(Final(record.trial, {record.trial: 1e-9}))
-    monkeypatch.setattr("schedlib.forms.winograd._pays", lambda *_: False)  # Its time decides.
+    monkeypatch.setattr(
+        "schedlib.kernels.winograd.form._pays", lambda *_: False
+    )  # Its time decides.
     mod = planned(released_models.MODELS["onnx"](), None, tmp_path, builds=True).result()
     (row,) = (row for row in schedlib.explain(mod) if "Winograd" in row.reason)
     assert (row.origin, row.schedule) == ("tuned", "conv")

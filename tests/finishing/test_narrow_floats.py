@@ -5,7 +5,7 @@ import tvm
 from support import HOST, check, run, scheduled
 from tvm import te, tirx, topi
 
-from schedlib.finishing.narrow_floats import NARROW_FLOATS
+from schedlib.finishing.mends.narrow_floats import NARROW_FLOATS
 
 RNG = np.random.default_rng(0)
 pytestmark = pytest.mark.filterwarnings("ignore:.*encountered in cast")

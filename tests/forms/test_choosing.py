@@ -14,8 +14,8 @@ from schedlib.api import planned
 from schedlib.database import upkeep
 from schedlib.database.work_dir import JOURNAL, WorkDir
 from schedlib.forms import FORMS, concatenations, integers
-from schedlib.forms.form import Form, Level
 from schedlib.graph.differences import changed_regions
+from schedlib.graph.form import Form, Level
 from schedlib.graph.rewriter import rewrite_graph
 from schedlib.tuning.budget import OutOfTime
 from schedlib.tuning.evidence import Gain

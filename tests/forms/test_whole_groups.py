@@ -3,8 +3,8 @@ import pytest
 from support import IS_X86, check, conv_3x3, random_inputs
 
 import schedlib
-from schedlib.forms.form import Context
 from schedlib.forms.whole_groups import WHOLE_GROUPS
+from schedlib.graph.form import Context
 
 ZEN_4 = schedlib.resolve_target("llvm -mtriple=x86_64-linux-gnu -mcpu=znver4 -num-cores 2")
 

@@ -19,7 +19,7 @@ RNG = np.random.default_rng(0)
 @pytest.fixture
 def always(monkeypatch):
     """Small shapes take the form too."""
-    monkeypatch.setattr("schedlib.forms.winograd._pays", lambda *_: True)
+    monkeypatch.setattr("schedlib.kernels.winograd.form._pays", lambda *_: True)
 
 
 def converted(mod, target=HOST, work_dir=None, winograd=True):

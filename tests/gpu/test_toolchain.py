@@ -16,7 +16,7 @@ from tvm.target import Target
 
 import schedlib
 from schedlib.cli import main
-from schedlib.finishing.constants import Hoisted
+from schedlib.finishing.steps.constants import Hoisted
 from schedlib.tuning.builder import Toolchain, link
 
 RELEASED = Path(__file__).parents[1] / "database/models-1/cuda"

@@ -1,9 +1,21 @@
 import numpy as np
 import pytest
-from support import TARGETS, assert_close, check, pick, random_array, relax_model, run_model, seeds
+from support import (
+    IS_X86,
+    TARGETS,
+    assert_close,
+    check,
+    pick,
+    random_array,
+    relax_model,
+    run_model,
+    seeds,
+)
 from tvm import relax, te, tirx, topi
 
 import schedlib
+from schedlib.base.options import Options
+from schedlib.pipeline import Pipeline
 
 op = relax.op
 LOWEST = np.finfo("float32").min
@@ -156,3 +168,24 @@ def test_a_users_own_function_is_attention_only_if_its_softmax_is_over_the_keys(
     a, b, c = (random_array(np.random.default_rng(n), (19, 19)) for n in range(3))
     powers = np.exp(3 * np.tanh(np.float64(a) @ b.T))
     check(mod, [a, b, c], powers / powers.sum(axis, keepdims=True) @ c + a)
+
+
+@pytest.mark.skipif(not IS_X86, reason="It schedules for a Zen 4.")
+@pytest.mark.parametrize(
+    ("queries", "keys", "is_open"), [(37, 75, False), (1, 33, False), (9, 51, True)]
+)
+def test_bfloat16_operands_take_their_instruction(queries, keys, is_open):
+    """A CPU that lacks it runs the portable spelling of the same tiles."""
+    q, k, v = operands(np.random.default_rng(keys), queries, keys, depth=16)
+    seen = np.tri(queries, keys, keys - queries, bool) | is_open
+    bias = relax.const(np.where(seen, 0, LOWEST), "float32")
+    masked = (lambda s: s) if is_open else (lambda s: s + bias)
+    open_axes = {queries: "m", keys: "n"} if is_open else None
+    mod = relax_model(lambda *x: chain(*x, masked), q, k, v, open_axes=open_axes)
+    zen_4 = schedlib.resolve_target("llvm -mcpu=znver4 -num-cores 2")
+    mod = Pipeline(mod, Options(zen_4, precision="bfloat16", portable=True)).decide().result()
+    (row,) = [row for row in schedlib.explain(mod) if "block_keys" in row.knobs]
+    assert row.knobs["instruction"] == "vdpbf16ps"
+    assert_close(
+        run_model(mod, q, k, v), reference(q, k, v, lambda s: np.where(seen, s, -np.inf)), 1e-2
+    )

@@ -74,14 +74,14 @@ def test_a_model_on_its_own_inputs():
 
 @pytest.mark.long
 def test_winograds_form_is_checked_against_the_convolution(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr("schedlib.forms.winograd._pays", lambda *_: True)
+    monkeypatch.setattr("schedlib.kernels.winograd.form._pays", lambda *_: True)
     n = Net(1, 8, 6, 6)
     model = n.model(n("Conv", "x", n.weight(8, 8, 3, 3), pads=[1] * 4))
     onnx.save(model, tmp_path / "m.onnx")
     command = ["compile", str(tmp_path / "m.onnx"), "-o", str(tmp_path / "m.so"), "--verify"]
     assert main(command) == 0 and "Verified 3 of 3" in capsys.readouterr().out
 
-    monkeypatch.setattr("schedlib.analysis.winograd._sign", lambda _: tirx.const(1, "float32"))
+    monkeypatch.setattr("schedlib.kernels.winograd.match._sign", lambda _: tirx.const(1, "float32"))
     (tmp_path / "m.so").unlink()
     assert main(command) == 1 and "Wrong results from conv2d" in capsys.readouterr().err
     assert not (tmp_path / "m.so").exists()

@@ -15,10 +15,10 @@ import numpy as np
 from tvm import ir, relax, te, topi
 
 from schedlib.analysis.ir import op_name, same
-from schedlib.forms.form import Context, Form, Level, Rewrite
 from schedlib.forms.integers.layers import Convolution, Matmul
 from schedlib.graph import calls_in
 from schedlib.graph.folding import CONVOLUTIONS
+from schedlib.graph.form import Context, Form, Level, Rewrite
 from schedlib.graph.integers import values as v
 from schedlib.graph.integers.values import BYTES, Quantized, Value, type_of
 from schedlib.graph.rewriter import (

@@ -29,7 +29,7 @@ def _pairs(sums: ir.Expr, strip: ir.Expr, panel: ir.Expr) -> ir.Expr:
 class Wrapped(MicroKernel):
     def around_task(self, task: tirx.Stmt, cpu: Cpu) -> tirx.Stmt:
         """TVM would turn a vector of bfloat16 into floats, so only LLVM may see that type."""
-        name, sums = _INTRINSICS[lanes := cpu.lanes(4)], f"<{lanes} x float>"
+        name, sums = _INTRINSICS[lanes := cpu.lanes()], f"<{lanes} x float>"
         words, halves = f"<{lanes} x i32>", f"<{2 * lanes} x bfloat>"
         source = f"""
             declare {sums} @{name}({sums}, {halves}, {halves})

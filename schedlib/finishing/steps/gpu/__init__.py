@@ -1,0 +1,1 @@
+"""The last steps of a GPU's matrix product."""

@@ -1,0 +1,1 @@
+"""All but matrix products on a GPU."""

@@ -1,0 +1,1 @@
+"""What is bound by memory on a CPU: the stages of a row, and elementwise stages."""

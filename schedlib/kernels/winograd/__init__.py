@@ -1,0 +1,1 @@
+"""3×3 convolutions in Winograd's form on a CPU."""

@@ -1,0 +1,140 @@
+"""How Winograd's F(2×2, 3×3) is spelled in stages, and recognizing a function that is so spelled.
+
+Along one axis, four inputs d and three weights g give two outputs y:
+
+    v = (d₀ − d₂,  d₁ + d₂,            d₁ − d₂,            d₁ − d₃)
+    u = (g₀,       (g₀ + g₁ + g₂) / 2, (g₁ − g₀ − g₂) / 2, g₂)
+    m = Σ v·u over the channels
+    y = (m₀ + m₁ + m₂,  m₁ − m₂ − m₃)
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import tvm_ffi
+from tvm import ir, te, tirx
+
+from schedlib.analysis.edits import rewrite, substitute
+from schedlib.analysis.effects import has_hidden_accesses, may_trap
+from schedlib.analysis.elements import Elements
+from schedlib.analysis.ir import dtype_of, find, same, static
+from schedlib.analysis.stages import Stage, read_stages
+from schedlib.base.errors import DoesNotFit
+from schedlib.target.cpu import FLOAT_BYTES, Cpu
+
+PLACES = 16  # in the 4×4 patch that a tile reads
+FEWEST_TILES = 18  # in a block, to repay reading all the weights for it
+
+
+@dataclass(frozen=True)
+class Winograd:
+    """A whole function: the three stages, with only elementwise ones before and after."""
+
+    shape: list[int]  # of the output, channels last
+    ins: int
+    place: list[ir.Var]  # in the padded image or in the output
+    pixel: ir.Expr  # of the padded image
+    weights: ir.Var  # [4, 4, in, out]
+    sum: ir.Var
+    output: tirx.BufferStore
+
+    @classmethod
+    def of(cls, stages: Sequence[Stage], params: set[ir.Var]) -> "Winograd":
+        products = [position for position, stage in enumerate(stages) if stage.is_reduction]
+        own = list(stages[products[0] - 1 : products[0] + 2]) if products else []
+        outputs = [buffer for stage in stages for buffer in stage.outputs & params]
+        if not len(products) == len(outputs) == 1 or len(own) != 3 or not _is_spelled_so(own):
+            raise DoesNotFit("it is not one convolution in Winograd's form")
+        image, weights = own[0].reads[0].buffer, own[1].reads[1].buffer
+        sums, elements = own[2].writes[0].buffer, Elements([s for s in stages if s not in own])
+        pixel_at = [elements.index("i", extent) for extent in image.ty.shape]
+        place = [elements.index("i", extent) for extent in sums.ty.shape]
+        at = [i * 0 if static(n) == 1 else i for i, n in zip(place, sums.ty.shape, strict=True)]
+        if not same(outputs[0].ty.shape, sums.ty.shape) or weights not in params:
+            raise DoesNotFit("its epilogue moves its results")
+        pixel = elements.value(tirx.BufferLoad(image, pixel_at))
+        result, name = elements.value(tirx.BufferLoad(outputs[0], at)), ir.Var("sum", "float32")
+        inner = {buffer for stage in own for buffer in stage.outputs}
+        for load in find(result, ir.TensorLoad):
+            if load.source in inner and not same(load, tirx.BufferLoad(sums, at)):
+                raise DoesNotFit("its epilogue moves its results")
+        if may_trap([pixel, result]) or has_hidden_accesses([pixel, result]):
+            raise DoesNotFit("a vector cannot evaluate its prologue or its epilogue")
+        result = rewrite(result, ir.TensorLoad, lambda x: name if x.source in inner else x)
+        pixel = substitute(pixel, dict(zip(pixel_at, place, strict=True)))
+        shape, store = [int(n) for n in sums.ty.shape], tirx.BufferStore(outputs[0], result, at)
+        return cls(shape, int(image.ty.shape[3]), place, pixel, weights, name, store)
+
+    @property
+    def tiles(self) -> int:
+        return count_tiles(self.shape)
+
+
+def count_tiles(shape: Sequence[int]) -> int:
+    return shape[0] * ((shape[1] + 1) // 2) * ((shape[2] + 1) // 2)
+
+
+def fits_in_blocks(shape: list[int], ins: int, cpu: Cpu) -> bool:
+    """Every block reads all the weights. Large ones are better shared out among the threads."""
+    outs, tiles = shape[3], count_tiles(shape)
+    is_small = PLACES * ins * outs * FLOAT_BYTES <= cpu.chip.l2_bytes
+    return is_small and outs % cpu.lanes() == 0 and tiles >= FEWEST_TILES * cpu.cores
+
+
+def _is_spelled_so(stages: list[Stage]) -> bool:
+    if not stages[0].reads or len(stages[1].reads) != 2:
+        return False
+    buffers = [stages[0].reads[0].buffer, stages[1].reads[1].buffer, stages[2].writes[0].buffer]
+    shapes = [list(buffer.ty.shape) for buffer in buffers]
+    is_plain = all(len(shape) == 4 and None not in map(static, shape) for shape in shapes)
+    if not is_plain or {*map(dtype_of, buffers)} != {"float32"}:
+        return False
+    wanted = read_stages(in_tiles(*shapes))
+    bodies = ([stage.block.body for stage in each] for each in (stages, wanted))
+    return bool(tvm_ffi.structural_equal(*bodies, map_free_vars=True))
+
+
+def in_tiles(*shapes: Sequence[ir.Expr]) -> tirx.PrimFunc:
+    """From the shapes of the padded image, the transformed weights and the output."""
+    image, u = (te.placeholder(shape, "float32") for shape in shapes[:2])
+    return te.create_prim_func([image, u, _convolve(image, u, shapes[2])])
+
+
+def _convolve(image: te.Tensor, u: te.Tensor, shape: Sequence[ir.Expr]) -> te.Tensor:
+    _, height, width, outs = shape
+    down, across, ins = (height + 1) // 2, (width + 1) // 2, image.shape[3]
+    tiles, four = shape[0] * down * across, u.shape[0]
+
+    def v_at(t: ir.Expr, a: ir.Expr, b: ir.Expr, c: ir.Expr) -> ir.Expr:
+        n, top, left = t // (down * across), t // across % down * 2, t % across * 2
+
+        def d(i: ir.Expr, j: ir.Expr) -> ir.Expr:
+            # Past an odd edge, d₃ feeds only an output that does not exist.
+            return image[n, te.min(top + i, height + 1), te.min(left + j, width + 1), c]
+
+        return _to_v(a, lambda i: _to_v(b, lambda j: d(i, j)))
+
+    def y_at(n: ir.Expr, h: ir.Expr, w: ir.Expr, o: ir.Expr) -> ir.Expr:
+        t = (n * down + h // 2) * across + w // 2
+        return _to_y(h % 2, lambda a: _to_y(w % 2, lambda b: m[t, a, b, o]))
+
+    k = te.reduce_axis((0, ins), "k")
+    v = te.compute((tiles, four, four, ins), v_at, "winograd_v")
+    m = te.compute(
+        (tiles, four, four, outs),
+        lambda t, a, b, o: te.sum(v[t, a, b, k] * u[a, b, k, o], k),
+        "winograd_m",
+    )
+    return te.compute(shape, y_at, "winograd_y")
+
+
+def _to_v(i: ir.Expr, d: Callable[[ir.Expr], ir.Expr]) -> ir.Expr:
+    return d(te.min(i, 1)) + _sign(i == 1) * d(te.max(i, 2))
+
+
+def _to_y(i: ir.Expr, m: Callable[[ir.Expr], ir.Expr]) -> ir.Expr:
+    return m(i) + _sign(i == 0) * (m(i + 1) + m(i + 2))
+
+
+def _sign(is_positive: ir.Expr) -> ir.Expr:
+    return tirx.Select(is_positive, tirx.const(1, "float32"), tirx.const(-1, "float32"))

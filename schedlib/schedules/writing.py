@@ -1,0 +1,202 @@
+"""Writing plain loops statement by statement, for a nest that no primitive can derive."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+from tvm import ir, tirx
+
+from schedlib.analysis.edits import sequence, stored
+from schedlib.analysis.ir import ceil_div, dtype_of, static
+from schedlib.base import marks
+from schedlib.intrinsics.micro_kernels.kernel import MicroKernel
+
+_SQUARE = 8  # the widest that the finishing step transposes in registers
+Element = Callable[..., Any]  # from indices
+
+
+def real(value: float) -> ir.Expr:
+    return tirx.const(value, "float32")
+
+
+def wide(extent: Any) -> Any:
+    return tirx.const(extent, "int64") if isinstance(extent, int) else extent.astype("int64")
+
+
+class Writer:
+    """Its loops count in int64. A `for` over one of its methods runs once for each piece."""
+
+    def __init__(self, lanes: int, kernel: MicroKernel):
+        self.lanes, self.kernel = lanes, kernel
+        self.statements: list[tirx.Stmt] = []
+
+    def add(self, stmt: tirx.Stmt) -> None:
+        self.statements.append(stmt)
+
+    def store(self, element: ir.TensorLoad, value: Any) -> None:
+        is_number = isinstance(value, int | float)
+        value = tirx.const(value, dtype_of(element)) if is_number else value
+        self.add(stored(element, value.astype(dtype_of(element))))
+
+    def name(self, value: ir.Expr) -> ir.Expr:
+        """The value as it is now, worked out once."""
+        if static(value) is not None:
+            return value
+        if "int" in dtype_of(value) and not isinstance(value, ir.TensorLoad):
+            # TVM would write its definition into every proof, and take half a minute over them.
+            cell = self.scratch("cell", 1, dtype=dtype_of(value), scope="local")
+            self.store(cell[0], value)
+            value = cell[0]
+        self.add(tirx.Bind(var := ir.Var("x", value.ty), value))
+        return var
+
+    def scratch(self, name: str, *shape: int, dtype: str = "float32", scope: str = "global") -> Any:
+        extents = [tirx.const(extent, "int64") for extent in shape]
+        self.add(tirx.AllocBuffer(buffer := tirx.decl_buffer(extents, dtype, name, scope=scope)))
+        return buffer
+
+    def registers(self, name: str, *shape: int) -> Any:
+        return self.scratch(name, *shape, scope="local")
+
+    def variable(self, name: str, start: ir.Expr) -> ir.TensorLoad:
+        self.store(element := self.registers(name, 1)[0], start)
+        return element
+
+    def partials(self, name: str, start: Any) -> Any:
+        """A vector that keeps a partial result in each lane."""
+        vector = self.registers(name, self.lanes)
+        with self.vector(self.lanes) as lane:
+            self.store(vector[lane], start)
+        return vector
+
+    def fold(self, partials: Any, combine: Callable[[Any, Any], ir.Expr]) -> ir.Expr:
+        for half in (self.lanes >> shift for shift in range(1, self.lanes.bit_length())):
+            with self.vector(half) as lane:
+                self.store(partials[lane], combine(partials[lane], partials[lane + half]))
+        return self.name(partials[0])
+
+    @contextmanager
+    def when(self, condition: ir.Expr) -> Iterator[None]:
+        outside, self.statements = self.statements, []
+        yield
+        self.statements = [*outside, tirx.IfThenElse(condition, sequence(self.statements), None)]
+
+    def only_if(self, condition: Any) -> Iterator[None]:
+        """Like `when`, but a condition that is known now leaves no test, or no code at all."""
+        known = condition if isinstance(condition, bool) else static(condition)
+        if known is None:
+            with self.when(condition):
+                yield
+        elif known:
+            yield
+
+    @contextmanager
+    def loop(
+        self, extent: Any, kind: tirx.ForKind = tirx.ForKind.SERIAL, notes: Any = None
+    ) -> Iterator[Any]:
+        outside, self.statements, var = self.statements, [], ir.Var("i", "int64")
+        yield var
+        body, zero = sequence(self.statements), tirx.const(0, "int64")
+        loop = tirx.For(var, zero, wide(extent), kind, body, None, notes or {})
+        self.statements = [*outside, loop]
+
+    @contextmanager
+    def tasks(self, extents: Sequence[Any], parallel: bool) -> Iterator[list[Any]]:
+        """A task's place in a grid. Finishing shares the grid among threads as one loop."""
+        grid = [d for d, n in enumerate(extents) if static(wide(n)) != 1] or [0]
+        place, notes = [wide(0) for _ in extents], {marks.COLLAPSE: 1}
+        with ExitStack() as loops:
+            for d in grid:
+                kind = tirx.ForKind.PARALLEL if parallel and d == grid[0] else tirx.ForKind.SERIAL
+                place[d] = loops.enter_context(self.loop(extents[d], kind, notes))
+            yield place
+
+    def vector(self, lanes: int) -> Any:
+        return self.loop(lanes, tirx.ForKind.VECTORIZED)
+
+    def multiply(
+        self,
+        shape: tuple[int, int, Any],
+        strip: Element,
+        panel: Element,
+        result: Element,
+        fade: Element | None = None,
+        kernel: MicroKernel | None = None,
+    ) -> None:
+        """A register tile of (rows, vectors, depth), in the loops that a micro-kernel is given.
+
+        result(row, column) = Σ strip(row, k) · panel(k // group, vector, place in the vector),
+        to which `fade(row)` adds so much of the old result.
+        """
+        (rows, vectors, depth), kernel = shape, kernel or self.kernel
+        sums, group = self.registers("sums", rows, vectors, self.lanes), kernel.group
+        with self._tile(rows, vectors) as (r, v, lane):
+            self.store(sums[r, v, lane], result(r, v * self.lanes + lane) * fade(r) if fade else 0)
+        members = self.loop(group, notes={marks.DOT: kernel.name})
+        with (
+            self.loop(ceil_div(depth, group)) as step,
+            self._tile(rows, vectors) as (r, v, lane),
+            members if kernel.is_written else nullcontext(0) as member,
+        ):
+            left, right = strip(r, step * group + member), panel(step, v, lane * group + member)
+            term = left.astype("float32") * right.astype("float32")
+            self.store(sums[r, v, lane], sums[r, v, lane] + term)
+        with self._tile(rows, vectors) as (r, v, lane):
+            self.store(result(r, v * self.lanes + lane), sums[r, v, lane])
+
+    def interleave(self, source: Any, panel: Any, at: list[Any], depth: Any) -> None:
+        """Copy [*at, k, column] into groups of k. LLVM vectorizes this better than TVM does."""
+        group = self.kernel.group
+        with (
+            self.loop(ceil_div(depth, group)) as step,
+            self.loop(source.ty.shape[-1]) as column,
+            self.loop(group, tirx.ForKind.UNROLLED) as member,
+        ):
+            value = source[(*at, step * group + member, column)]
+            self.store(panel[(*at, step, column * group + member)], value)
+
+    @contextmanager
+    def _tile(self, rows: int, vectors: int) -> Iterator[tuple[Any, Any, Any]]:
+        """(row, vector, lane), unrolled so that a tile stays in registers."""
+        with (
+            self.loop(rows, tirx.ForKind.UNROLLED) as row,
+            self.loop(vectors, tirx.ForKind.UNROLLED) as vector,
+            self.vector(self.lanes) as lane,
+        ):
+            yield row, vector, lane
+
+    def vectors(self, extent: Any) -> Iterator[Any]:
+        return (index for index, _ in self.vectors_and_lanes(extent))
+
+    def vectors_and_lanes(self, extent: Any) -> Iterator[tuple[Any, Any]]:
+        """Whole vectors, and then the rest."""
+        whole, rest = extent // self.lanes, extent % self.lanes
+        is_known = isinstance(extent, int)
+        if not is_known or whole:
+            with self.loop(whole) as step, self.vector(self.lanes) as lane:
+                yield step * self.lanes + lane, lane
+        if not is_known or rest:
+            with (self.vector if is_known else self.loop)(rest) as lane:
+                # A lane that is known only at run time would take a vector out of its register.
+                yield lane + whole * self.lanes, lane if is_known else 0
+
+    def panels(self, vectors: int, width: int) -> Iterator[tuple[Any, int]]:
+        """(first vector, how many): those of a whole register tile, and then the rest."""
+        if vectors >= width:
+            with self.loop(vectors // width) as panel:
+                yield panel * width, width
+        if vectors % width:
+            yield vectors // width * width, vectors % width
+
+    def squares(self, rows: int, columns: int) -> Iterator[tuple[Any, Any]]:
+        """(row, column) of a copy that transposes. `columns` is a power of two."""
+        side = min(columns, _SQUARE)
+        for first, count, height in ((0, rows // side, side), (rows - rows % side, rows % side, 1)):
+            if count:
+                with (
+                    self.loop(columns // side) as across,
+                    self.loop(count) as down,
+                    self.loop(height, tirx.ForKind.UNROLLED) as row,
+                    self.vector(side) as lane,
+                ):
+                    yield down * height + row + first, across * side + lane
