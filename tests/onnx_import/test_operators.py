@@ -204,6 +204,8 @@ def test_one_recurrent_library_serves_any_length_and_checks_the_lengths():
         (recurrent("RNN", 1, 1, activations=["Elu"]), "activation elu is not supported"),
         (case("Resize", image(1, 1, 2, 2), None, Input(normal(4))), "'scales' must be a constant"),
         (case("Cast", tokens(2, 3), to=17), "float8e4m3fn"),
+        (case("Add", tokens(2, 3), None), "it lacks input 2"),
+        (case("MultiHeadAttention", *[tokens(1, 2, 4)] * 3, **MICROSOFT), "attribute num_heads"),
     ],
 )
 def test_what_is_not_honoured_is_refused(refused, message):
@@ -218,3 +220,7 @@ def test_a_library_with_an_empty_constant_loads():
 
 def test_a_float16_sum_does_not_stall():
     check(case("ReduceSum", Input(np.ones((2, 4100), "float16")), [1]), is_open=False)
+
+
+def test_the_maximum_of_a_row_of_infinities_is_infinite():
+    check(case("ReduceMax", Input(np.float32([[-np.inf] * 2, [1, -np.inf]])), [1]), is_open=False)

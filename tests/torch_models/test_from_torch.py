@@ -114,6 +114,7 @@ KINDS = {
     ],
     "promotion": lambda x: [
         *((x > 0).cumsum(-1) * 0.5, (n := (x * 9).long()) / 2, n > 0.5, n * 1.5, n.sum(), n**2),
+        *(n ** n.abs().clamp(max=9), (x > 9).any(1), x[:, :0].sum(1), x[:, :0].prod(1)),
         *(
             torch.add(x, n, alpha=3),
             2 - n,
@@ -167,6 +168,23 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_operators_agree_with_pytorch(kind):
     check(KINDS[kind], normal(2, 4, 7, 8), tolerance=3e-4)
+
+
+def test_the_extreme_of_a_row_of_infinities_is_infinite():
+    def function(x):
+        masked = x.masked_fill(x < 0, -torch.inf)
+        return masked.amax(1), (-masked).amin(1), masked.max(1).values, masked[0].max()
+
+    check(function, torch.tensor([[-1.0, -2], [1, -2]]))
+
+
+def test_ceil_mode_over_an_open_dimension():
+    def function(x):
+        averages = ({}, {"count_include_pad": False}, {"divisor_override": 2})
+        pools = [F.avg_pool2d(x, 3, 2, 1, True, **settings) for settings in averages]
+        return *pools, F.max_pool2d(x, 3, 2, 1, ceil_mode=True)
+
+    check(function, normal(2, 8, 6), normal(2, 11, 6), normal(2, 6, 6), axes={1: Dim.DYNAMIC})
 
 
 def test_other_float_types_keep_their_precision():

@@ -11,7 +11,7 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 from tvm import ir, tirx
 
-from schedlib.frontends.onnx.extents import Extents, product
+from schedlib.frontends.extents import Extents, product
 from schedlib.frontends.onnx.node import Node, Sizes, known_tensor, typed
 from schedlib.graph.rewriter import as_constant, constant, is_constant
 

@@ -10,15 +10,8 @@ from onnx import defs, helper
 from schedlib.base.errors import SchedlibError
 
 _INLINED = "schedlib.inlined"
-_WEIGHTS = {
-    "Conv": 1,
-    "Gemm": 1,
-    "MatMul": 1,
-    "Gather": 0,
-    "Transpose": 0,
-    "Identity": 0,
-    "Cast": 0,
-}
+_PASSES_ON = ("Transpose", "Identity", "Cast")
+_WEIGHTS = {"Conv": 1, "Gemm": 1, "MatMul": 1, "Gather": 0} | dict.fromkeys(_PASSES_ON, 0)
 
 
 def domain_of(item: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
@@ -71,7 +64,7 @@ def layers(graph: onnx.GraphProto) -> list[list[str | int]]:
     found: list[list[str | int]] = []
     for node in needed_nodes(graph.node, [output.name for output in graph.output]):
         weights = node.input[_WEIGHTS[node.op_type]] if node.op_type in _WEIGHTS else ""
-        if weights in sizes and node.op_type in ("Transpose", "Identity", "Cast"):
+        if weights in sizes and node.op_type in _PASSES_ON:
             sizes[node.output[0]] = sizes[weights]
         elif weights in sizes:
             found.append([node.name or weights, sizes[weights]])

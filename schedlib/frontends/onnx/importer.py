@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
-from tvm import ir, relax, te, tirx
+from tvm import ir, relax
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
 from schedlib.base import signature
 from schedlib.base.errors import FAULTS, SchedlibError, summarize
+from schedlib.frontends.emitter import Emitter, reason_for
+from schedlib.frontends.extents import Extents
 from schedlib.frontends.onnx import graphs
-from schedlib.frontends.onnx.extents import Extents
+from schedlib.frontends.onnx.converters import NO_EFFECT, SEQUENCES, converter_for
+from schedlib.frontends.onnx.converters.types import NARROW_INTEGERS, checked_type
 from schedlib.frontends.onnx.folding import fold
 from schedlib.frontends.onnx.inputs import Shape
-from schedlib.frontends.onnx.node import Attributes, Node, Sizes, typed
-from schedlib.frontends.onnx.operators import NO_EFFECT, SEQUENCES, converter_for
-from schedlib.frontends.onnx.operators.types import NARROW_INTEGERS, checked_type
+from schedlib.frontends.onnx.node import Attributes, Node, Sizes, as_tensor
 from schedlib.graph.grouped import GroupedWeights
 from schedlib.graph.rewriter import as_constant, shape_of
 
@@ -76,13 +77,13 @@ class Importer(ONNXGraphImporter):
             try:
                 values = [self._value(name) if name else None for name in node.input]
                 results = self.convert(node, values, [n in used for n in node.output], opsets)
-            except (SchedlibError, ArithmeticError, *FAULTS) as error:
+            except (SchedlibError, *FAULTS) as error:
                 if outer is not scope:  # The node that the user knows is the outermost.
                     self.scope = outer
-                    raise SchedlibError(f"in its {node.op_type}, {summarize(error)}") from error
+                    raise SchedlibError(f"in its {node.op_type}, {reason_for(error)}") from error
                 label = node.name or next(filter(None, node.output))
                 raise SchedlibError(
-                    f"Cannot import the {node.op_type} {label!r}: {summarize(error).rstrip('.')}."
+                    f"Cannot import the {node.op_type} {label!r}: {reason_for(error)}."
                 ) from error
             scope.update(zip(node.output, results, strict=False))
         results = list(map(self._value, outputs))
@@ -99,7 +100,8 @@ class Importer(ONNXGraphImporter):
     ) -> list[Any]:
         attributes = {a.name: helper.get_attribute_value(a) for a in proto.attribute}
         attributes = {k: tuple(v) if isinstance(v, list) else v for k, v in attributes.items()}
-        node = Node(proto, values, Attributes(attributes), wanted, opsets, self)
+        emitter = self.bb, self.extents, proto.op_type.lower()
+        node = Node(*emitter, proto, values, Attributes(attributes), wanted, opsets, self)
         if function := self._functions.get((proto.domain, proto.op_type, proto.overload)):
             return self._call(node, function)
         schema = graphs.schema_of(proto, opsets)
@@ -115,27 +117,6 @@ class Importer(ONNXGraphImporter):
         results = self._outputs(node, result)
         _check_honoured(node, schema, len(results))
         return results
-
-    def tensor(self, value: Any) -> Any:
-        """A value as a Relax expression, so that sizes can be used as data."""
-        if not isinstance(value, Sizes):
-            return value
-
-        def sizes(items: list[ir.Expr]) -> te.Tensor:
-            def element(*index: ir.Var) -> ir.Expr:
-                place = 0
-                for i, extent in zip(index, value.shape, strict=True):
-                    place = place * extent + i
-                chosen = items[0]
-                for position in range(1, len(items)):
-                    chosen = tirx.Select(place == position, items[position], chosen)
-                return chosen
-
-            return te.compute([tirx.const(e, "int64") for e in value.shape], element, "sizes")
-
-        if value.tensor is None:
-            value.tensor = self.bb.emit_te(sizes, [typed(x, value.dtype) for x in value.items])
-        return value.tensor
 
     def _parse_graph_initializers(self, graph: onnx.GraphProto) -> None:
         """`walk` reads those that are used."""
@@ -160,7 +141,7 @@ class Importer(ONNXGraphImporter):
         for output, result in zip(graph.output, results, strict=True):
             if not isinstance(result, ir.Expr | Sizes):
                 raise SchedlibError(f"Output {output.name!r} is an empty optional.")
-            self._nodes[output.name] = self.tensor(result)
+            self._nodes[output.name] = as_tensor(Emitter(self.bb, self.extents, ""), result)
         self.is_building = False
 
     def _missing(
@@ -196,21 +177,13 @@ class Importer(ONNXGraphImporter):
     def _type(self, node: Node, position: int) -> onnx.TypeProto:
         if not node.has(position):
             return onnx.TypeProto()
-        if isinstance(node.values[position], relax.Tuple):
-            raise SchedlibError("it does not take sequences")
         shape = [e if isinstance(e, int) else None for e in node.shape(position)]
         code = helper.np_dtype_to_tensor_dtype(np.dtype(node.dtype(position)))
         return helper.make_tensor_type_proto(code, shape)
 
     def _outputs(self, node: Node, result: Any) -> list[Any]:
-        if isinstance(result, ir.Expr):
-            result = self.bb.normalize(result)
-            if isinstance(result.ty, relax.TupleType) and not isinstance(result, relax.Tuple):
-                count = len(result.ty.fields)
-                items = [self.bb.emit(relax.TupleGetItem(result, i)) for i in range(count)]
-                result = relax.Tuple(items)
-            if isinstance(result, relax.Tuple) and node.proto.op_type not in SEQUENCES:
-                result = list(result.fields)
+        if isinstance(result, ir.Expr) and node.proto.op_type not in SEQUENCES:
+            result = node.unpacked(result)
         return [self._with_shape(x) for x in (result if isinstance(result, list) else [result])]
 
     def _with_shape(self, value: Any) -> Any:
@@ -237,12 +210,20 @@ def _array(tensor: onnx.TensorProto, is_only_dequantized: bool) -> np.ndarray:
 
 def _check_signature(node: Node, schema: Any) -> None:
     if schema is None:
-        return
+        return node.require(0)
     if not schema.min_input <= len(node.values) <= schema.max_input:
         raise SchedlibError(f"it cannot have {len(node.values)} inputs in opset {node.opset}")
+    for position, value in enumerate(node.values):
+        formal = schema.inputs[min(position, len(schema.inputs) - 1)]
+        if formal.option.name != "Optional":
+            node.require(position)
+        if isinstance(value, relax.Tuple) and not any("seq" in kind for kind in formal.types):
+            raise SchedlibError("it does not take sequences")
     for name, attribute in schema.attributes.items():
         if attribute.required and name not in node.attributes:
             raise SchedlibError(f"it lacks the attribute {name}")
+        if isinstance(dict(node.attributes).get(name), bytes) and attribute.type.name != "STRING":
+            raise SchedlibError(f"its attribute {name} must not be a string")
 
 
 def _check_honoured(node: Node, schema: Any, count: int) -> None:

@@ -1,19 +1,21 @@
 """One ONNX node, as a converter sees it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
-from tvm import ir, relax, te, tirx
+from tvm import ir, relax, tirx
 from tvm.relax.frontend.onnx import onnx_frontend
 
 from schedlib.base.errors import SchedlibError
-from schedlib.frontends.onnx.extents import Extent, Extents, expression
-from schedlib.graph.rewriter import as_constant, constant, shape_of
+from schedlib.frontends.emitter import Emitter, Table, dims, number
+from schedlib.frontends.extents import Extent, flat_index
+from schedlib.graph.rewriter import as_constant, constant
 
 STOCK = onnx_frontend._get_convert_map()
+converts, microsoft = Table(), Table()  # for the standard's domain, and for ONNX Runtime's
 
 
 @dataclass
@@ -42,7 +44,7 @@ class Attributes(dict[str, Any]):
 
 
 @dataclass
-class Node:
+class Node(Emitter):
     proto: onnx.NodeProto
     values: list[Any]  # each a Relax expression, `Sizes`, or None where it is left out
     attributes: Attributes
@@ -51,19 +53,15 @@ class Node:
     importer: Any
 
     @property
-    def builder(self) -> relax.BlockBuilder:
-        return self.importer.bb
-
-    @property
-    def extents(self) -> Extents:
-        return self.importer.extents
-
-    @property
     def opset(self) -> int:
         return self.opsets.get("", 1)
 
     def has(self, position: int) -> bool:
         return position < len(self.values) and self.values[position] is not None
+
+    def require(self, *positions: int) -> None:
+        if absent := [position for position in positions if not self.has(position)]:
+            raise SchedlibError(f"it lacks input {absent[0] + 1}")
 
     def wants(self, *positions: int) -> bool:
         return any(self.wanted[p] for p in positions if p < len(self.wanted))
@@ -72,30 +70,31 @@ class Node:
         value = self.attributes.get(name, default)
         return value.decode() if isinstance(value, bytes) else value
 
+    def count(self, name: str) -> int:
+        """An attribute that must be there, of an operator whose schema ONNX lacks."""
+        if not isinstance(value := self.get(name), int):
+            raise SchedlibError(f"it lacks the attribute {name}, of the type INT")
+        return value
+
     def choice(self, name: str, *allowed: Any) -> Any:
         """An attribute that must be one of these. The first is its default."""
         if (value := self.get(name, allowed[0])) not in allowed:
             raise SchedlibError(f"{name}={value!r} is not supported")
         return value
 
+    def shape_of(self, value: ir.Expr) -> list[Extent]:
+        return dims(self(value))
+
     def __getitem__(self, position: int) -> Any:
-        return self.tensor(self.values[position]) if self.has(position) else None
+        return as_tensor(self, self.values[position]) if self.has(position) else None
 
     def tensors(self) -> list[Any]:
         return [self[position] for position in range(len(self.values))]
 
-    def tensor(self, value: Any) -> Any:
-        return self.importer.tensor(value)
-
     def shape(self, position: int = 0) -> list[Extent]:
-        return self.shape_of(self.values[position])
-
-    def shape_of(self, value: Any) -> list[Extent]:
-        if isinstance(value, Sizes):
-            return list(value.shape)
-        if (shape := shape_of(self.builder.normalize(value))) is None:
-            raise SchedlibError("the rank of an operand is known only at run time")
-        return [e.value if isinstance(e, tirx.IntImm) else e for e in shape]
+        self.require(position)
+        value = self.values[position]
+        return list(value.shape) if isinstance(value, Sizes) else self.shape_of(value)
 
     def dtype(self, position: int = 0) -> str:
         value = self.values[position]
@@ -144,26 +143,7 @@ class Node:
 
     def number(self, value: Any, dtype: str | None = None) -> ir.Expr:
         """A constant, of the first input's type by default."""
-        return as_constant(np.asarray(value).astype(dtype or self.dtype()))
-
-    def reshape(self, value: Any, shape: Sequence[Extent]) -> ir.Expr:
-        """In this shape, a 0 is a size."""
-        return self.builder.normalize(relax.op.reshape(value, relax.ShapeExpr(list(shape))))
-
-    def compute(
-        self, shape: Sequence[Extent], element: Callable[..., Any], *operands: Any
-    ) -> ir.Expr:
-        """`element` takes the index, and then the operands: tensors, or lists of extents."""
-        name = self.proto.op_type.lower()
-
-        def stage(extents: list[ir.Expr], *inner: Any) -> te.Tensor:
-            return te.compute(extents, lambda *index: element(list(index), *inner), name)
-
-        outer = [
-            list(map(expression, x)) if isinstance(x, list) else self.builder.normalize(x)
-            for x in (list(shape), *operands)
-        ]
-        return self.builder.emit_te(stage, *outer, primfunc_name_hint=name)
+        return number(value, dtype or self.dtype())
 
     def apply(self, operator: str, *values: Any, **attributes: Any) -> Any:
         """Another standard operator, as opset 23 defines it. Lists and arrays become constants."""
@@ -196,10 +176,27 @@ class Node:
         return self.builder.normalize(value) if isinstance(value, ir.Expr) else value
 
 
+def as_tensor(emit: Emitter, value: Any) -> Any:
+    """A value as a Relax expression, so that sizes can be used as data."""
+    if not isinstance(value, Sizes):
+        return value
+
+    def element(index: list[Any], items: list[Any]) -> Any:
+        place, chosen = flat_index(index, value.shape), items[0]
+        for position in range(1, len(items)):
+            chosen = tirx.Select(place == position, items[position], chosen)
+        return chosen
+
+    if value.tensor is None:
+        items = [typed(item, value.dtype) for item in value.items]
+        value.tensor = emit.compute(value.shape, element, items, name="sizes")
+    return value.tensor
+
+
 def known_tensor(items: list[Any], shape: Sequence[int], dtype: str) -> Any:
     if any(isinstance(item, ir.Expr) for item in items):
         return Sizes(items, tuple(shape), dtype)
-    return as_constant(np.array(items).astype(dtype).reshape(shape))
+    return number(np.reshape(items, shape), dtype)
 
 
 def typed(item: Any, dtype: str) -> ir.Expr:

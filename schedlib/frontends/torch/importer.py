@@ -13,19 +13,23 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 from tvm import ir, relax, sym
+from tvm.relax import op
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
 from schedlib.base import signature
-from schedlib.base.errors import FAULTS, SchedlibError, summarize
+from schedlib.base.errors import FAULTS, SchedlibError
+from schedlib.frontends.emitter import dims, has_shape, reason_for
+from schedlib.frontends.extents import Extents
 from schedlib.frontends.torch import arithmetic, layers, movement  # noqa: F401 - They fill the table.
 from schedlib.frontends.torch.programs import decomposed
 from schedlib.frontends.torch.sizes import SYMBOLIC, Sizes
-from schedlib.frontends.torch.table import CONVERTERS, TVMS_OWN, Emitter, dims, dtype_name
+from schedlib.frontends.torch.table import TVMS_OWN, Call, converts, dtype_name
 from schedlib.graph.rewriter import shape_of
 
-_KNOWN = {*CONVERTERS, *TVMS_OWN}
+_KNOWN = {name if "." in name else f"{name}.default" for name in (*converts, *TVMS_OWN)}
 # About types, which are fixed here, or sizes that depend on the data, which are refused.
 _HINTS = ("_assert_tensor_metadata.default", "sym_constrain_range_for_size.default")
+_SHIFTED = ("aten._log_softmax.default", "aten.logsumexp.default")
 _DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()  # noqa: SIM905
 _MISSING = object()  # a refused operator's result, where it can have no stand-in
 _MOST_GROWTH = 2**16  # elements that folding may add to the constants, for one operator
@@ -51,6 +55,8 @@ def _is_ready(node: fx.Node) -> bool:
 
 def _name(node: fx.Node) -> str:
     """A user's own operator may be called as one of PyTorch's is."""
+    if str(node.target) == "aten.amax.default" and str(node.meta.get("original_aten")) in _SHIFTED:
+        return "peak.default"
     space = getattr(node.target, "namespace", "aten")
     return node.target.__name__ if space == "aten" else f"{space}.{node.target.__name__}"
 
@@ -59,6 +65,7 @@ class _Importer(ExportedProgramImporter):
     def __init__(self, program: ExportedProgram, shapes: Mapping[str, Any]):
         super().__init__()
         self.block_builder = relax.BlockBuilder()
+        self._extents = Extents(self.block_builder)
         self._program, self._sizes = program, Sizes(program, shapes)
         self._fixed: dict[fx.Node, Any] = {}  # PyTorch's values, where no input affects them
         self._copies: dict[Any, ir.Expr] = {}
@@ -107,9 +114,8 @@ class _Importer(ExportedProgramImporter):
                 self._fixed[node] = weights.get(spec.target)
             elif isinstance(example, torch.Tensor) and dtype_name(example.dtype) in _DTYPES:
                 shape = self._sizes.declare(node.name, example)
-                params.append(
-                    relax.Var(node.name, relax.TensorType(shape, dtype_name(example.dtype)))
-                )
+                ty = relax.TensorType(shape, dtype_name(example.dtype))
+                params.append(relax.Var(node.name, ty))
                 self.env[node] = params[-1]
             elif isinstance(example, (torch.Tensor, *SYMBOLIC)):
                 kind = getattr(example, "dtype", "a number that varies")
@@ -122,7 +128,7 @@ class _Importer(ExportedProgramImporter):
     def _match_derived_sizes(self) -> None:
         """An input of 4·n rows is taken with any number, and then checked and seen as 4·n."""
         for node, param in list(self.env.items()):
-            if not Emitter.has_shape(param, self._sizes.shape(node.meta["val"])):
+            if not has_shape(param, self._sizes.shape(node.meta["val"])):
                 ty = relax.TensorType(self._sizes.shape(node.meta["val"]), param.ty.dtype)
                 self.env[node] = self.block_builder.match_cast(param, ty)
 
@@ -142,12 +148,12 @@ class _Importer(ExportedProgramImporter):
             else:
                 self._refuse(node, name)
         except (SchedlibError, *FAULTS) as error:
-            self._refuse(node, f"{name} ({summarize(error).rstrip('.')})")
+            self._refuse(node, f"{name} ({reason_for(error)})")
 
     def _key(self, node: fx.Node) -> str:
         """Each layer of a transformer may compute the same mask again."""
         arguments = fx.node.map_arg((node.args, node.kwargs), lambda n: self._twins.get(n, n))
-        return f"{node.target}{arguments}"
+        return f"{_name(node)}{arguments}"
 
     def _note_size(self, node: fx.Node, example: Any) -> None:
         size = self._sizes.of(example)
@@ -162,9 +168,7 @@ class _Importer(ExportedProgramImporter):
             and self._sizes.knows(example)
             and (dtype := dtype_name(example.dtype)) in _DTYPES
         ):
-            self.env[node] = self.block_builder.emit(
-                relax.op.zeros(self._sizes.shape(example), dtype)
-            )
+            self.env[node] = self.block_builder.emit(op.zeros(self._sizes.shape(example), dtype))
 
     def _item_of(self, source: fx.Node, position: int) -> Any:
         items = self.env[source]
@@ -183,11 +187,8 @@ class _Importer(ExportedProgramImporter):
         )
         if not is_pure or not all(source in self._fixed for source in sources):
             return False
-        if (
-            _elements(node.meta.get("val"))
-            > _MOST_GROWTH + _elements([self._fixed[s] for s in sources])
-            and _name(node) in _KNOWN
-        ):
+        growth = _elements(node.meta.get("val")) - _elements([self._fixed[s] for s in sources])
+        if growth > _MOST_GROWTH and _name(node) in _KNOWN:
             return False
         self._twins[node] = self._firsts.setdefault(self._key(node), node)
         arguments, keywords = fx.node.map_arg((node.args, node.kwargs), self._fixed.get)
@@ -205,41 +206,28 @@ class _Importer(ExportedProgramImporter):
             return []
         if (dtype := dtype_name(examples[0].dtype)) not in _DTYPES:
             raise SchedlibError(f"a result of {dtype}")
-        emit = Emitter(
-            self.block_builder,
-            self._sizes.shape(examples[0]),
-            dtype,
-            _promoted(arguments) or dtype,
-            self._memo,
-        )
-        if name in CONVERTERS:
-            result = CONVERTERS[name](emit, *values[0], **values[1])
+        emitter = self.block_builder, self._extents, name.partition(".")[0]
+        shape, promoted = self._sizes.shape(examples[0]), _promoted(arguments) or dtype
+        emit = Call(*emitter, shape, dtype, promoted, self._memo)
+        if converter := converts.get(name.removesuffix(".default")):
+            result = converter(emit, *values[0], **values[1])
+            results = result if isinstance(result, list) else [result]
         else:
-            call = SimpleNamespace(
-                target=node.target, args=arguments, kwargs=keywords, meta=node.meta
-            )
-            result = self._from_tvm(emit, name, call)
+            results = self._from_tvm(emit, name, SimpleNamespace(args=arguments, kwargs=keywords))
         is_many = isinstance(node.meta["val"], tuple | list)
-        results = result if isinstance(result, list) else [result]
         checked = [self._checked(emit, *pair) for pair in zip(results, examples, strict=False)]
         return checked if is_many else checked[0]
 
-    def _from_tvm(self, emit: Emitter, name: str, call: Any) -> Any:
+    def _from_tvm(self, emit: Call, name: str, call: Any) -> Any:
         if "conv" in name and emit.dtype == "float64":
             raise SchedlibError("float64")
-        result = emit(self.convert_map[name](call))
-        if isinstance(result.ty, relax.TupleType):
-            return [emit(result[position]) for position in range(len(result.ty.fields))]
-        return result
+        return emit.unpacked(self.convert_map[name](call))
 
-    def _checked(self, emit: Emitter, value: ir.Expr, example: torch.Tensor) -> ir.Expr:
+    def _checked(self, emit: Call, value: ir.Expr, example: torch.Tensor) -> ir.Expr:
         """In PyTorch's own terms for its shape, so that no later operator must prove them equal."""
-        value, shape = (
-            emit.tensor(emit(value), dtype_name(example.dtype)),
-            self._sizes.shape(example),
-        )
+        value, shape = emit.cast(value, dtype_name(example.dtype)), self._sizes.shape(example)
         if shape_of(value) is not None:
-            if emit.has_shape(value, shape):
+            if has_shape(value, shape):
                 return value
             pairs = list(zip(dims(value), shape, strict=False))
             if value.ty.ndim != len(shape) or any(
@@ -302,12 +290,7 @@ def _by_schema(node: fx.Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
 def _promoted(arguments: tuple[Any, ...]) -> str | None:
     stand_ins = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
     pair = [a.meta.get("val") if isinstance(a, fx.Node) else a for a in arguments[:2]]
-    pair = [
-        torch.empty([1] * min(x.ndim, 1), dtype=x.dtype)
-        if isinstance(x, torch.Tensor)
-        else stand_ins.get(type(x), x)
-        for x in pair
-    ]
+    pair = [stand_ins.get(type(x), x) for x in pair]
     is_pair = len(pair) == 2 and all(isinstance(x, torch.Tensor | int | float) for x in pair)
     return dtype_name(torch.result_type(*pair)) if is_pair else None
 

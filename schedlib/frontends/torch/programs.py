@@ -54,13 +54,10 @@ def decomposed(program: ExportedProgram, kept: Collection[str]) -> ExportedProgr
 def _exported(module: torch.nn.Module, example: Any, dynamic_shapes: Any) -> ExportedProgram:
     if example is None:
         raise SchedlibError("A Module needs an example: a tensor, a tuple or a dict of its inputs.")
-    if isinstance(example, Mapping):
-        arguments, keywords = (), dict(example)
-    else:
-        arguments, keywords = (
-            tuple(example) if isinstance(example, tuple | list) else (example,),
-            {},
-        )
+    example = example if isinstance(example, Mapping | tuple | list) else (example,)
+    arguments, keywords = (
+        ((), dict(example)) if isinstance(example, Mapping) else (tuple(example), {})
+    )
     with _pytorchs_errors("PyTorch cannot export the model"), torch.no_grad():
         return torch.export.export(module, arguments, keywords, dynamic_shapes=dynamic_shapes)
 

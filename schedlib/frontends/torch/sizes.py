@@ -105,10 +105,6 @@ class Sizes:
             )
         return tirx.const(wanted, "int64")
 
-    def derived(self) -> list[tuple[ir.Expr, sympy.Expr]]:
-        """The inputs' dimensions that are functions of another size, such as 4·n or n + 1."""
-        return [(var, expr) for expr, var in self._variables.items() if not expr.is_Symbol]
-
     def of(self, value: Any) -> Any:
         if not isinstance(value, SYMBOLIC):
             return value
@@ -147,7 +143,7 @@ class Sizes:
 
     def _solved(self, symbol: sympy.Symbol) -> ir.Expr:
         """PyTorch's derived dimensions are all of the form a·n + b."""
-        for var, expr in self.derived():
+        for expr, var in self._variables.items():
             if expr.free_symbols == {symbol} and expr.is_polynomial() and sympy.degree(expr) == 1:
                 return (var - int(expr.subs(symbol, 0))) // int(expr.coeff(symbol))
         raise SchedlibError("a size that depends on the data")

@@ -4,53 +4,22 @@ A converter returns its output, a list of outputs, or None to leave the node to 
 Wherever TVM's converter is right, ours hands over to it, since work dirs know its functions.
 """
 
-from collections.abc import Callable
-from typing import Any
+from importlib import import_module
+from pkgutil import iter_modules
 
 import onnx
 
+from schedlib.frontends.emitter import Converter
 from schedlib.frontends.onnx.graphs import domain_of
-from schedlib.frontends.onnx.node import STOCK, Node
-from schedlib.frontends.onnx.operators import (
-    arithmetic,
-    control,
-    detection,
-    fused,
-    indexing,
-    low_precision,
-    quantized,
-    recurrent,
-    reductions,
-    resize,
-    shapes,
-    types,
-    windows,
-)
+from schedlib.frontends.onnx.node import STOCK, Node, converts, microsoft
 
-Converter = Callable[[Node], Any]
+for _file in iter_modules(__path__):  # Each adds to the tables.
+    import_module(f"{__name__}.{_file.name}")
 
-_TABLES = (
-    arithmetic,
-    control,
-    detection,
-    indexing,
-    quantized,
-    recurrent,
-    reductions,
-    resize,
-    shapes,
-    types,
-    windows,
-)
 _NOT_STANDARD = """AllClassNMS Attention BiasGelu EmbedLayerNormalization FastGelu MatMulInteger16
     SkipLayerNormalization""".split()  # noqa: SIM905
-_STANDARD: dict[str, Converter] = {name: Node.stock for name in STOCK if name not in _NOT_STANDARD}
-for _table in _TABLES:
-    _STANDARD |= _table.CONVERTERS
-# ONNX Runtime also takes this one in the standard's domain.
-_STANDARD["SimplifiedLayerNormalization"] = fused.simplified_layer_norm
-_MICROSOFT = {**fused.CONVERTERS, **low_precision.CONVERTERS}
-_DOMAINS: dict[str, Any] = {"": _STANDARD, "com.microsoft": _MICROSOFT}
+_TVMS: dict[str, Converter] = {name: Node.stock for name in STOCK if name not in _NOT_STANDARD}
+_DOMAINS: dict[str, dict[str, Converter]] = {"": _TVMS | converts, "com.microsoft": microsoft}
 
 # Attributes that cannot change a result that is imported at all.
 NO_EFFECT = {

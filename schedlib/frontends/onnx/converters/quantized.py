@@ -3,15 +3,14 @@
 from typing import Any
 
 import numpy as np
-from tvm import relax, te, tirx
+from tvm import te, tirx
+from tvm.relax import op
 
-from schedlib.frontends.onnx.node import Node
-from schedlib.frontends.onnx.operators.types import checked_type
+from schedlib.frontends.onnx.converters.types import checked_type
+from schedlib.frontends.onnx.node import Node, converts, microsoft
 from schedlib.graph.grouped import GroupedWeights
 from schedlib.graph.integers.values import nearest_byte
 from schedlib.graph.rewriter import constant
-
-op = relax.op
 
 
 def _spread(node: Node, position: int, rank: int, axis: int) -> Any:
@@ -45,6 +44,8 @@ def _suits_tvm(node: Node, *floats: str) -> bool:
     return is_whole and not node.get("block_size") and {node.dtype(1), *floats} == {"float32"}
 
 
+@converts("QuantizeLinear")
+@microsoft("QuantizeLinear")
 def _quantize(node: Node) -> Any:
     code = node.get("output_dtype", 0)
     dtype = checked_type(code) if code else node.dtype(2) if node.has(2) else "uint8"
@@ -55,6 +56,8 @@ def _quantize(node: Node) -> Any:
     return _saturated(node, real, _parameter(node, 2) if node.has(2) else None, dtype)
 
 
+@converts("DequantizeLinear")
+@microsoft("DequantizeLinear")
 def _dequantize(node: Node) -> Any:
     code = node.get("output_dtype", 0)
     dtype = checked_type(code) if code else node.dtype(1)
@@ -88,6 +91,7 @@ def _note_grouped(node: Node, result: Any) -> None:
     )
 
 
+@converts("DynamicQuantizeLinear")
 def _dynamic_quantize(node: Node) -> Any:
     """TVM's divides by zero if every value is zero, and the standard's body is forty operators."""
     x, zero = node[0], tirx.const(0, "float32")
@@ -112,14 +116,11 @@ def _centred(node: Node, position: int, zero: int, axis: int) -> Any:
     return whole - op.astype(_spread(node, zero, len(node.shape(position)), axis), "int32")
 
 
-def _integer_convolution(node: Node, data: Any, kernel: Any, bias: Any = None) -> Any:
-    return node.apply(
-        "Conv", data, kernel, bias, **{name: node.get(name) for name in node.attributes}
-    )
-
-
-def _conv_integer(node: Node) -> Any:
-    return _integer_convolution(node, _centred(node, 0, 2, 1), _centred(node, 1, 3, 0))
+@converts("ConvInteger")
+def _integer_convolution(node: Node, kernel: int = 1, kernel_zero: int = 3) -> Any:
+    """The arguments are positions of its inputs. Only `QLinearConv` has a ninth, its bias."""
+    operands = _centred(node, 0, 2, 1), _centred(node, kernel, kernel_zero, 0), node[8]
+    return node.apply("Conv", *operands, **{name: node.get(name) for name in node.attributes})
 
 
 def _rescaled(node: Node, sums: Any, rows: int, columns: int) -> Any:
@@ -133,21 +134,12 @@ def _rescaled(node: Node, sums: Any, rows: int, columns: int) -> Any:
     return _saturated(node, real, _spread(node, 7, rank, rows), node.dtype(7))
 
 
+@converts("QLinearConv")
 def _qlinear_conv(node: Node) -> Any:
-    sums = _integer_convolution(node, _centred(node, 0, 2, 1), _centred(node, 3, 5, 0), node[8])
-    return _rescaled(node, sums, 1, 1)
+    return _rescaled(node, _integer_convolution(node, kernel=3, kernel_zero=5), 1, 1)
 
 
+@converts("QLinearMatMul")
 def _qlinear_matmul(node: Node) -> Any:
     sums = node.apply("MatMul", _centred(node, 0, 2, -2), _centred(node, 3, 5, -1))
     return _rescaled(node, sums, -2, -1)
-
-
-CONVERTERS = {
-    "ConvInteger": _conv_integer,
-    "DequantizeLinear": _dequantize,
-    "DynamicQuantizeLinear": _dynamic_quantize,
-    "QLinearConv": _qlinear_conv,
-    "QLinearMatMul": _qlinear_matmul,
-    "QuantizeLinear": _quantize,
-}

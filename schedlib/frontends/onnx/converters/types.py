@@ -7,7 +7,7 @@ import onnx
 from tvm import relax, tirx
 
 from schedlib.base.errors import SchedlibError
-from schedlib.frontends.onnx.node import Node
+from schedlib.frontends.onnx.node import Node, converts
 
 # TVM's float8 conversions are wrong at zero and NaN, and it has no arithmetic on 4-bit numbers.
 _TAKEN = frozenset(
@@ -25,6 +25,7 @@ def checked_type(code: int, subject: str = "it") -> str:
     return str(onnx.helper.tensor_dtype_to_np_dtype(code))
 
 
+@converts("Constant")
 def _constant(node: Node) -> Any:
     if (tensor := node.get("value")) is not None:
         return node.number(onnx.numpy_helper.to_array(tensor), checked_type(tensor.data_type))
@@ -34,6 +35,7 @@ def _constant(node: Node) -> Any:
     raise SchedlibError(f"{', '.join(node.attributes) or 'no value'} is not supported")
 
 
+@converts("Cast")
 def _cast(node: Node) -> Any:
     to = node.get("to")
     code = onnx.TensorProto.DataType.Value(to) if isinstance(to, str) else to
@@ -41,11 +43,13 @@ def _cast(node: Node) -> Any:
     return node.stock(to=code)
 
 
+@converts("CastLike")
 def _cast_like(node: Node) -> Any:
     code = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(node.dtype(1)))
     return node.apply("Cast", node.values[0], to=code)
 
 
+@converts("BitCast")
 def _bit_cast(node: Node) -> Any:
     dtype = checked_type(node.get("to"))
     if np.dtype(dtype).itemsize != np.dtype(node.dtype()).itemsize:
@@ -55,18 +59,10 @@ def _bit_cast(node: Node) -> Any:
     return node.compute(node.shape(), lambda i, x: tirx.reinterpret(dtype, x(*i)), node[0])
 
 
+@converts("EyeLike")
 def _eye_like(node: Node) -> Any:
     dtype = checked_type(node.get("dtype")) if "dtype" in node.attributes else node.dtype()
     k = node.get("k", 0)
     if dtype == node.dtype():  # TVM's takes no notice of another.
         return relax.op.eye_like(node[0], k, dtype)
     return node.compute(node.shape(), lambda i: tirx.EQ(i[1], i[0] + k).astype(dtype))
-
-
-CONVERTERS = {
-    "BitCast": _bit_cast,
-    "Cast": _cast,
-    "CastLike": _cast_like,
-    "Constant": _constant,
-    "EyeLike": _eye_like,
-}

@@ -6,8 +6,8 @@ from tvm import relax, te, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
-from schedlib.frontends.onnx.extents import expression
-from schedlib.frontends.onnx.node import Node
+from schedlib.frontends.extents import expression
+from schedlib.frontends.onnx.node import Node, converts
 
 
 def _overlap(boxes: Any, image: Any, first: Any, second: Any, is_centred: bool) -> Any:
@@ -54,6 +54,7 @@ def _select(inputs: Any, outputs: Any, is_centred: bool, has_floor: bool) -> tir
     return builder.get()
 
 
+@converts("NonMaxSuppression")
 def _non_max_suppression(node: Node) -> Any:
     """TVM's takes limits that arrive at run time for zero, and drops scores below 0."""
     is_centred, (images, _, total) = node.choice("center_point_box", 0, 1), node.shape(1)
@@ -83,9 +84,7 @@ def _non_max_suppression(node: Node) -> Any:
     return node.compute([count, 3], lambda index, rows: rows(*index), relax.TupleGetItem(found, 0))
 
 
+@converts("RoiAlign")
 def _roi_align(node: Node) -> Any:
     node.choice("mode", "avg")  # Runtimes disagree on what "max" takes the maximum of.
     return node.stock()
-
-
-CONVERTERS = {"NonMaxSuppression": _non_max_suppression, "RoiAlign": _roi_align}

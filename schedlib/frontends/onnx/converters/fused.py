@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 from tvm import relax, tirx
+from tvm.relax import op
 
 from schedlib.base.errors import SchedlibError
-from schedlib.frontends.onnx.extents import is_fixed
-from schedlib.frontends.onnx.node import Node
-
-op = relax.op
+from schedlib.frontends.extents import is_fixed
+from schedlib.frontends.onnx.node import Node, converts, microsoft
 
 
 def _refuse(node: Node, **inputs: int) -> None:
@@ -25,31 +24,26 @@ def _sum(node: Node, *terms: Any) -> Any:
     return total
 
 
-def simplified_layer_norm(node: Node) -> Any:
+@converts("SimplifiedLayerNormalization")  # ONNX Runtime takes it in the standard's domain.
+def _simplified_layer_norm(node: Node) -> Any:
     node.choice("stash_type", 1)
     settings = {"axis": node.get("axis", -1), "epsilon": node.get("epsilon", 1e-5)}
     return node.apply("RMSNormalization", *node.values, **settings)
 
 
-def _skip_layer_norm(node: Node) -> Any:
-    total, epsilon = _sum(node, node[0], node[1], node[4]), node.get("epsilon", 1e-12)
-    return _with_sum(
-        node, node.apply("LayerNormalization", total, node[2], node[3], epsilon=epsilon), total
-    )
-
-
-def _skip_rms_norm(node: Node) -> Any:
-    total, epsilon = _sum(node, node[0], node[1], node[3]), node.get("epsilon", 1e-12)
-    return _with_sum(node, node.apply("RMSNormalization", total, node[2], epsilon=epsilon), total)
-
-
-def _with_sum(node: Node, normal: Any, total: Any) -> list[Any]:
+@microsoft("SkipLayerNormalization SkipSimplifiedLayerNormalization")
+def _skip_norm(node: Node) -> Any:
     if node.wants(1, 2):
         raise SchedlibError("its outputs for training are not supported")
-    return [normal, None, None, total]
+    is_rms = "Simplified" in node.proto.op_type
+    kind, affine = ("RMS", [node[2]]) if is_rms else ("Layer", [node[2], node[3]])
+    total, epsilon = _sum(node, node[0], node[1], node[2 + len(affine)]), node.get("epsilon", 1e-12)
+    return [node.apply(f"{kind}Normalization", total, *affine, epsilon=epsilon), None, None, total]
 
 
+@microsoft("EmbedLayerNormalization")
 def _embed_layer_norm(node: Node) -> Any:
+    node.require(2, 3)
     batch, length = node.shape()
     node.get("mask_index_type")  # The lengths are given whenever something reads them.
     if node.has(8):
@@ -58,24 +52,24 @@ def _embed_layer_norm(node: Node) -> Any:
         node.extents.assume_at_most(length, node.shape(3)[0])
         places = node.compute([1, length], lambda index: index[1])
     lookups = [(node[2], node[0]), (node[3], places), (node[4], node[1])][: 2 + node.has(1)]
-    total = _sum(node, *(node.builder.normalize(op.take(*pair, axis=0)) for pair in lookups))
+    total = _sum(node, *(node(op.take(*pair, axis=0)) for pair in lookups))
     epsilon = node.get("epsilon", 1e-12)
     lengths = op.sum(node[7], 1) if node.has(7) else op.zeros(relax.ShapeExpr([batch]), "int32")
-    return [
-        node.apply("LayerNormalization", total, node[5], node[6], epsilon=epsilon),
-        lengths,
-        total,
-    ]
+    normal = node.apply("LayerNormalization", total, node[5], node[6], epsilon=epsilon)
+    return [normal, lengths, total]
 
 
+@microsoft("Gelu")
 def _gelu(node: Node) -> Any:
     return op.nn.gelu(node[0])
 
 
+@microsoft("QuickGelu")
 def _quick_gelu(node: Node) -> Any:
     return node[0] * op.sigmoid(node[0] * node.number(node.get("alpha", 1.702)))
 
 
+@microsoft("FusedMatMul")
 def _fused_matmul(node: Node) -> Any:
     operands = node.tensors()
     for position, name in enumerate(("transA", "transB")):
@@ -86,6 +80,7 @@ def _fused_matmul(node: Node) -> Any:
     return node.apply("MatMul", *operands) * node.number(node.get("alpha", 1))
 
 
+@microsoft("RotaryEmbedding")
 def _rotary_embedding(node: Node) -> Any:
     node.choice("scale", 1.0)
     node.choice("is_packed_batching", 0)
@@ -146,6 +141,7 @@ def _attend(node: Node, query: Any, key: Any, value: Any, mask: int, bias: int) 
     return node.reshape(op.permute_dims(mixed, [0, 2, 1, 3]), [batch, queries, width])
 
 
+@microsoft("Attention")
 def _attention(node: Node) -> Any:
     _refuse(node, past=4, past_sequence_length=6)
     plain = set(node.attributes) <= {"num_heads", "mask_filter_value", "qkv_hidden_sizes"}
@@ -155,7 +151,7 @@ def _attention(node: Node) -> Any:
     for name in ("do_rotary", "past_present_share_buffer"):
         node.choice(name, 0)
     widths = node.get("qkv_hidden_sizes") or [node.shape(1)[1] // 3] * 3
-    cuts, heads = [widths[0], widths[0] + widths[1]], node.get("num_heads")
+    cuts, heads = [widths[0], widths[0] + widths[1]], node.count("num_heads")
     weights = node.builder.emit(op.split(node[1], cuts, axis=1))
     biases = node.builder.emit(op.split(node[2], cuts)) if node.has(2) else [None] * 3
     tokens = (_sum(node, node.apply("MatMul", node[0], weights[i]), biases[i]) for i in range(3))
@@ -163,6 +159,7 @@ def _attention(node: Node) -> Any:
     return _attend(node, query, key, value, mask=3, bias=5)
 
 
+@microsoft("MultiHeadAttention")
 def _multi_head_attention(node: Node) -> Any:
     _refuse(node, past_sequence_length=8, cache_indirection=9)
     if not (node.has(1) and node.has(2)):
@@ -171,21 +168,10 @@ def _multi_head_attention(node: Node) -> Any:
     if node.has(3):
         biases = node.builder.emit(op.split(node[3], [width, 2 * width]))
         tokens = [_sum(node, x, biases[i]) for i, x in enumerate(tokens)]
-    query, key, value = (_by_head(node, x, node.get("num_heads")) for x in tokens)
+    query, key, value = (_by_head(node, x, node.count("num_heads")) for x in tokens)
     if node.has(6):
         key, value = (node.apply("Concat", node[p], x, axis=2) for p, x in ((6, key), (7, value)))
     return [_attend(node, query, key, value, mask=4, bias=5), key, value]
 
 
-CONVERTERS = {
-    **dict.fromkeys(("BiasGelu", "FastGelu", "MatMulInteger16"), Node.stock),
-    "Attention": _attention,
-    "EmbedLayerNormalization": _embed_layer_norm,
-    "FusedMatMul": _fused_matmul,
-    "Gelu": _gelu,
-    "MultiHeadAttention": _multi_head_attention,
-    "QuickGelu": _quick_gelu,
-    "RotaryEmbedding": _rotary_embedding,
-    "SkipLayerNormalization": _skip_layer_norm,
-    "SkipSimplifiedLayerNormalization": _skip_rms_norm,
-}
+microsoft("BiasGelu FastGelu MatMulInteger16")(Node.stock)

@@ -5,14 +5,18 @@ from typing import Any
 
 import numpy as np
 from tvm import relax, tirx
+from tvm.relax import op
 
 from schedlib.base.errors import SchedlibError
-from schedlib.frontends.onnx.extents import Extent, is_one
-from schedlib.frontends.onnx.node import Node
+from schedlib.frontends.emitter import wide
+from schedlib.frontends.extents import Extent, is_one
+from schedlib.frontends.onnx.node import Node, converts
+from schedlib.frontends.operators.arithmetic import integer_power, remainder
 from schedlib.graph.grouped import grouped_matmul
 from schedlib.graph.rewriter import constant, is_constant
 
-op = relax.op
+_BROADCASTING = """Add And BitwiseAnd BitwiseOr BitwiseXor Div Greater GreaterOrEqual Less
+    LessOrEqual Max Mean Min Mul Or Sub Sum Where Xor"""
 
 
 def retyped(node: Node, position: int, shape: list[Extent]) -> Any:
@@ -42,18 +46,20 @@ def in_float32(convert: Callable[[Node], Any]) -> Callable[[Node], Any]:
     """For a converter that would overflow or fail on 16-bit floats."""
 
     def widened(node: Node) -> Any:
-        if (dtype := node.dtype()) not in ("float16", "bfloat16"):
+        if wide(dtype := node.dtype()) == dtype:
             return convert(node)
-        node.values = [node.builder.emit(op.astype(x, "float32")) for x in node.tensors()]
+        node.values = list(map(node.widened, node.tensors()))
         return op.astype(convert(node), dtype)
 
     return widened
 
 
+@converts(_BROADCASTING)
 def _broadcasting(node: Node) -> Any:
     return node.stock(*aligned(node))
 
 
+@converts("Equal")
 def _equal(node: Node) -> Any:
     """TVM compares truth values as if they were floats, which LLVM refuses."""
     if node.dtype() == "bool":
@@ -61,6 +67,7 @@ def _equal(node: Node) -> Any:
     return _broadcasting(node)
 
 
+@converts("MatMul")
 def _matmul(node: Node) -> Any:
     left, right = node.shape(0), node.shape(1)
     depth = node.extents.common([left[-1], right[-min(len(right), 2)]])
@@ -72,6 +79,7 @@ def _matmul(node: Node) -> Any:
     return op.matmul(retyped(node, 0, left), retyped(node, 1, right))
 
 
+@converts("Gemm")
 def _gemm(node: Node) -> Any:
     if (rank := len(node.shape())) > 2 and node.get("transA", 0):
         node.values[0] = node.builder.emit(op.permute_dims(node[0], [*range(rank - 2), -1, -2]))
@@ -88,35 +96,24 @@ def _gemm(node: Node) -> Any:
     return node.stock(retyped(node, 0, left), retyped(node, 1, right), bias, transA=is_turned)
 
 
+@converts("Pow")
 def _power(node: Node) -> Any:
     base, exponent = aligned(node)
     dtype = node.dtype()
     if "float" in dtype:
         return node.stock(base, exponent if node.dtype(1) == dtype else op.astype(exponent, dtype))
-    real = op.power(op.astype(base, "float64"), op.astype(exponent, "float64"))
-    if "float" in node.dtype(1):
-        return op.astype(real, dtype)
-    # By squaring, since a double holds only 53 bits. A negative power is 0, 1 or -1.
-    result, square, count = op.ones_like(base), base, op.astype(exponent, "int64")
-    for bit in range(6):
-        is_set = op.not_equal(
-            op.bitwise_and(count, node.number(1 << bit, "int64")), node.number(0, "int64")
-        )
-        result, square = op.where(is_set, result * square, result), square * square
-    is_usual = op.equal(op.right_shift(count, node.number(6, "int64")), node.number(0, "int64"))
-    return op.where(is_usual, result, op.astype(real, dtype))
+    return integer_power(node, base, exponent)
 
 
+@converts("Mod")
+@in_float32
 def _mod(node: Node) -> Any:
-    left, right = aligned(node)
     if node.get("fmod", 0) or "float" not in node.dtype():
-        return node.stock(left, right)
-    rest, zero = op.mod(left, right), node.number(0)
-    differs = op.logical_xor(op.less(rest, zero), op.less(right, zero))
-    signed_zero = op.where(op.less(right, zero), node.number(-0.0), zero)
-    return op.where(op.equal(rest, zero), signed_zero, op.where(differs, rest + right, rest))
+        return _broadcasting(node)
+    return remainder(node, *aligned(node))
 
 
+@converts("BitShift")
 def _bit_shift(node: Node) -> Any:
     """LLVM leaves a shift by the whole width undefined."""
     data, amount = aligned(node)
@@ -132,6 +129,7 @@ def _bit_shift(node: Node) -> Any:
     return op.where(fits, shifted, node.number(0)) if "uint" in node.dtype() else shifted
 
 
+@converts("IsInf")
 def _is_inf(node: Node) -> Any:
     signs = [s for s, name in ((1, "positive"), (-1, "negative")) if node.get(f"detect_{name}", 1)]
     if len(signs) == 2:
@@ -139,27 +137,25 @@ def _is_inf(node: Node) -> Any:
     return op.equal(node[0], node.number(signs[0] * np.inf if signs else np.nan))
 
 
-def _in_float64(compute: Callable[[Any], Any]) -> Callable[[Node], Any]:
-    def convert(node: Node) -> Any:
-        dtype = node.dtype()
-        return node.compute(
-            node.shape(), lambda i, x: compute(x(*i).astype("float64")).astype(dtype), node[0]
-        )
+@converts("Expm1 Log1p")
+def _near_zero(node: Node) -> Any:
+    def element(index: list[Any], data: Any) -> Any:
+        x = data(*index).astype("float64")
+        if node.name == "log1p":
+            return tirx.log1p(x).astype(data.dtype)
+        near, far = tirx.tanh(x * 0.5) * (tirx.exp(x) + 1.0), tirx.exp(x) - 1.0
+        return tirx.Select(tirx.abs(x) < 1.0, near, far).astype(data.dtype)
 
-    return convert
-
-
-def _expm1(x: Any) -> Any:
-    return tirx.Select(
-        tirx.abs(x) < 1.0, tirx.tanh(x * 0.5) * (tirx.exp(x) + 1.0), tirx.exp(x) - 1.0
-    )
+    return node.compute(node.shape(), element, node[0])
 
 
+@converts("Elu Selu ThresholdedRelu")
 def _float32_only(node: Node) -> Any:
     """TVM's converter has float32 constants."""
     return node.stock() if node.dtype() == "float32" else None
 
 
+@converts("Dropout")
 def _dropout(node: Node) -> Any:
     is_training = node.fixed("training_mode", 2, [False])[0] or not node.get("is_test", 1)
     if is_training and node.fixed("ratio", 1, [0.5])[0]:
@@ -170,27 +166,9 @@ def _dropout(node: Node) -> Any:
     return [node[0], op.ones(relax.ShapeExpr(node.shape()), dtype)]
 
 
+@converts("Ceil Floor Sqrt")
 def _of_constants(node: Node) -> Any:
     """A size may pass through a float, as in a scale factor."""
     if not is_constant(node.values[0]):
         return node.stock()
     return node.number(getattr(np, node.proto.op_type.lower())(constant(node.values[0])))
-
-
-_BROADCASTING = """Add And BitwiseAnd BitwiseOr BitwiseXor Div Greater GreaterOrEqual Less
-    LessOrEqual Max Mean Min Mul Or Sub Sum Where Xor""".split()  # noqa: SIM905
-CONVERTERS = {
-    **dict.fromkeys(_BROADCASTING, _broadcasting),
-    **dict.fromkeys(("Elu", "Selu", "ThresholdedRelu"), _float32_only),
-    **dict.fromkeys(("Ceil", "Floor", "Sqrt"), _of_constants),
-    "BitShift": _bit_shift,
-    "Dropout": _dropout,
-    "Equal": _equal,
-    "Expm1": _in_float64(_expm1),
-    "Gemm": _gemm,
-    "IsInf": _is_inf,
-    "Log1p": _in_float64(tirx.log1p),
-    "MatMul": _matmul,
-    "Mod": in_float32(_mod),
-    "Pow": _power,
-}

@@ -127,8 +127,16 @@ def is_fixed(*groups: Sequence[Extent]) -> bool:
     return not any(isinstance(extent, ir.Expr) for group in groups for extent in group)
 
 
+def is_size(extent: Extent, value: int) -> bool:
+    return isinstance(extent, int) and extent == value
+
+
 def is_one(extent: Extent) -> bool:
-    return isinstance(extent, int) and extent == 1
+    return is_size(extent, 1)
+
+
+def flat_index(index: Sequence[Any], shape: Sequence[Extent]) -> Any:
+    return sum(i * product(list(shape)[d + 1 :]) for d, i in enumerate(index))
 
 
 def _factors(extents: Sequence[Extent]) -> list[ir.Expr]:

@@ -1,4 +1,4 @@
-"""Gathers and scatters. An index may count from the end, and `compile` checks its range."""
+"""Gathers and scatters."""
 
 from typing import Any
 
@@ -6,36 +6,28 @@ import onnx
 from tvm import tirx
 
 from schedlib.base.errors import SchedlibError
-from schedlib.frontends.onnx.extents import expression, is_fixed
-from schedlib.frontends.onnx.node import Node
-from schedlib.frontends.onnx.operators.shapes import part
+from schedlib.frontends.emitter import replaced
+from schedlib.frontends.extents import expression, is_fixed
+from schedlib.frontends.onnx.node import Node, converts
+from schedlib.frontends.operators.indexing import from_front, part, take
 from schedlib.graph.rewriter import is_constant
 
 
-def _from_front(index: Any, extent: Any) -> Any:
-    index = index.astype("int64")
-    return tirx.Select(index < 0, index + extent, index)
-
-
+@converts("Gather")
 def _gather(node: Node) -> Any:
     """TVM's converters pass an open extent through a tensor, which stops fusion."""
     shape, axis, rank = node.shape(), node.axis(node.get("axis", 0)), len(node.shape(1))
     if is_fixed(shape):
         return node.stock()
-    result = [*shape[:axis], *node.shape(1), *shape[axis + 1 :]]
-    if not rank and (known := node.known(1)) is not None:
-        place = node.extents.simplify(_from_front(expression(known[0]), shape[axis]))
-        node.extents.assume_at_most(0, place)
-        node.extents.assume_at_most(place + 1, shape[axis])
-        return node.reshape(part(node, axis, place, 1), result)
-
-    def element(index: list[Any], x: Any, indices: Any) -> Any:
-        place = _from_front(indices(*index[axis : axis + rank]), x.shape[axis])
-        return x(*index[:axis], place, *index[axis + rank :])
-
-    return node.compute(result, element, node[0], node[1])
+    if rank or (known := node.known(1)) is None:
+        return take(node, node[0], node[1], axis)
+    place = node.extents.simplify(from_front(expression(known[0]), shape[axis]))
+    node.extents.assume_at_most(0, place)
+    node.extents.assume_at_most(place + 1, shape[axis])
+    return node.reshape(part(node, node[0], axis, place, 1), shape[:axis] + shape[axis + 1 :])
 
 
+@converts("GatherElements")
 def _gather_elements(node: Node) -> Any:
     axis = node.axis(node.get("axis", 0))
     for d, (extent, count) in enumerate(zip(node.shape(), node.shape(1), strict=True)):
@@ -45,11 +37,12 @@ def _gather_elements(node: Node) -> Any:
         return node.stock()
 
     def element(index: list[Any], x: Any, indices: Any) -> Any:
-        return x(*index[:axis], _from_front(indices(*index), x.shape[axis]), *index[axis + 1 :])
+        return x(*replaced(index, axis, from_front(indices(*index), x.shape[axis])))
 
     return node.compute(node.shape(1), element, node[0], node[1])
 
 
+@converts("GatherND")
 def _gather_nd(node: Node) -> Any:
     shape, (*outer, depth), batch = node.shape(), node.shape(1), node.get("batch_dims", 0)
     if not isinstance(depth, int):
@@ -61,18 +54,20 @@ def _gather_nd(node: Node) -> Any:
 
     def element(index: list[Any], x: Any, indices: Any) -> Any:
         at = index[: len(outer)]
-        places = (_from_front(indices(*at, d), x.shape[batch + d]) for d in range(depth))
+        places = (from_front(indices(*at, d), x.shape[batch + d]) for d in range(depth))
         return x(*index[:batch], *places, *index[len(outer) :])
 
     return node.compute([*outer, *shape[batch + depth :]], element, node[0], node[1])
 
 
+@converts("Scatter")
 def _scatter(node: Node) -> Any:
     if node.opset < 11:
         return node.stock()
     return node.apply("ScatterElements", *node.values, axis=node.get("axis", 0))
 
 
+@converts("OneHot")
 def _one_hot(node: Node) -> Any:
     is_usual = all("int" in node.dtype(p) for p in (0, 1)) and node.dtype(2) == "float32"
     if is_usual and all(map(is_constant, node.values[1:])) and not node.shape(1):
@@ -84,25 +79,25 @@ def _one_hot(node: Node) -> Any:
     shape.insert(axis := node.get("axis", -1) % (len(shape) + 1), depth[0])
 
     def element(index: list[Any], indices: Any, values: Any, depth: list[Any]) -> Any:
-        hot = _from_front(indices(*index[:axis], *index[axis + 1 :]), depth[0])
+        hot = from_front(indices(*index[:axis], *index[axis + 1 :]), depth[0])
         return tirx.Select(tirx.EQ(hot, index[axis]), values(1), values(0))
 
     return node.compute(shape, element, node[0], node[2], depth)
 
 
+@converts("ReverseSequence")
 def _reverse_sequence(node: Node) -> Any:
     time, batch = node.get("time_axis", 0), node.get("batch_axis", 1)
     node.extents.assume_equal(node.shape()[batch], node.shape(1)[0])
 
     def element(index: list[Any], x: Any, lengths: Any) -> Any:
         step, length = index[time], lengths(index[batch]).astype("int64")
-        return x(
-            *index[:time], tirx.Select(step < length, length - 1 - step, step), *index[time + 1 :]
-        )
+        return x(*replaced(index, time, tirx.Select(step < length, length - 1 - step, step)))
 
     return node.compute(node.shape(), element, node[0], node[1])
 
 
+@converts("TensorScatter")
 def _tensor_scatter(node: Node) -> Any:
     axis, mode = node.axis(node.get("axis", -2)), node.choice("mode", "linear", "circular")
     for d, (extent, count) in enumerate(zip(node.shape(), node.shape(1), strict=True)):
@@ -111,18 +106,7 @@ def _tensor_scatter(node: Node) -> Any:
     def element(index: list[Any], cache: Any, update: Any, *starts: Any) -> Any:
         step = index[axis] - (starts[0](index[0]) if starts else 0)
         step = step % cache.shape[axis] if mode == "circular" else step
-        new = update(*index[:axis], step, *index[axis + 1 :])
+        new = update(*replaced(index, axis, step))
         return tirx.if_then_else(tirx.all(step >= 0, step < update.shape[axis]), new, cache(*index))
 
     return node.compute(node.shape(), element, *filter(lambda x: x is not None, node.tensors()))
-
-
-CONVERTERS = {
-    "Gather": _gather,
-    "GatherElements": _gather_elements,
-    "GatherND": _gather_nd,
-    "OneHot": _one_hot,
-    "ReverseSequence": _reverse_sequence,
-    "Scatter": _scatter,
-    "TensorScatter": _tensor_scatter,
-}

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 import onnx
 from tvm import ir, relax, tirx
+from tvm.relax import op
 
 from schedlib.base.errors import SchedlibError
-from schedlib.frontends.onnx.extents import LARGEST, Extent, expression, is_fixed, is_one, product
-from schedlib.frontends.onnx.node import Node, known_tensor
-from schedlib.frontends.onnx.operators.arithmetic import retyped
-from schedlib.frontends.onnx.operators.types import checked_type
+from schedlib.frontends.extents import LARGEST, Extent, expression, is_fixed, is_one, product
+from schedlib.frontends.onnx.converters.arithmetic import retyped
+from schedlib.frontends.onnx.converters.types import checked_type
+from schedlib.frontends.onnx.node import Node, converts, known_tensor
+from schedlib.frontends.operators.indexing import cut, pad, part, spans
 from schedlib.graph.rewriter import constant, is_constant
-
-op = relax.op
 
 
 def _settled(node: Node, shape: list[Extent], *positions: int) -> list[Extent]:
@@ -25,15 +25,18 @@ def _settled(node: Node, shape: list[Extent], *positions: int) -> list[Extent]:
     return node.extents.named(shape) if node.is_from_data(*positions) else shape
 
 
+@converts("Shape")
 def _shape(node: Node) -> Any:
     extents = node.shape()[node.get("start", 0) : node.get("end")]
     return known_tensor(extents, [len(extents)], "int64")
 
 
+@converts("Size")
 def _size(node: Node) -> Any:
     return known_tensor([node.extents.simplify(product(node.shape()))], [], "int64")
 
 
+@converts("Reshape")
 def _reshape(node: Node) -> Any:
     old, new, extents = node.shape(), node.sizes("shape", 1), node.extents
     copies = not node.get("allowzero", 0)
@@ -55,6 +58,7 @@ def _reshape(node: Node) -> Any:
     return node.reshape(node[0], new)
 
 
+@converts("Flatten")
 def _flatten(node: Node) -> Any:
     shape, axis = node.shape(), node.get("axis", 1)
     axis = axis if axis == len(shape) else node.axis(axis)
@@ -62,6 +66,7 @@ def _flatten(node: Node) -> Any:
     return node.reshape(node[0], [node.extents.simplify(product(part)) for part in parts])
 
 
+@converts("Squeeze")
 def _squeeze(node: Node) -> Any:
     shape = node.shape()
     if node.is_from_data(1) or is_fixed(shape):
@@ -73,6 +78,7 @@ def _squeeze(node: Node) -> Any:
     return node.reshape(node[0], [extent for d, extent in enumerate(shape) if d not in axes])
 
 
+@converts("Expand")
 def _expand(node: Node) -> Any:
     old, new = node.shape(), _settled(node, node.sizes("shape", 1), 1)
     if node.is_from_data(1):  # Any of these sizes may turn out to be 1.
@@ -91,17 +97,17 @@ def _expand(node: Node) -> Any:
     return op.broadcast_to(data, relax.ShapeExpr(new))
 
 
+@converts("ConstantOfShape")
 def _constant_of_shape(node: Node) -> Any:
     shape, tensor = _settled(node, node.sizes("input", 0), 0), node.get("value")
     dtype = "float32" if tensor is None else checked_type(tensor.data_type)
-    value = np.zeros(1) if tensor is None else onnx.numpy_helper.to_array(tensor)
+    value = np.zeros(()) if tensor is None else onnx.numpy_helper.to_array(tensor)
     if is_fixed(shape):
         return node.number(np.full(shape, value.reshape(()), dtype), dtype)
-    return op.broadcast_to(
-        node.number(0 if tensor is None else value, dtype), relax.ShapeExpr(shape)
-    )
+    return op.broadcast_to(node.number(value, dtype), relax.ShapeExpr(shape))
 
 
+@converts("Range")
 def _range(node: Node) -> Any:
     dtype = node.dtype()
     if node.choice("stash_type", 1) and dtype in ("float16", "bfloat16"):
@@ -133,6 +139,7 @@ def _range_from_data(node: Node) -> Any:
     return node.compute([length], element, *scalars)
 
 
+@converts("Tile")
 def _tile(node: Node) -> Any:
     if is_constant(node.values[1]) and is_fixed(node.shape()):
         return node.stock()
@@ -147,6 +154,7 @@ def _tile(node: Node) -> Any:
     return node.compute(shape, element, node[0])
 
 
+@converts("Concat")
 def _concat(node: Node) -> Any:
     axis = node.axis(node.get("axis", 1))
     shapes = [node.shape(position) for position in range(len(node.values))]
@@ -158,6 +166,7 @@ def _concat(node: Node) -> Any:
     return op.concat([retyped(node, p, shape) for p, shape in enumerate(shapes)], axis)
 
 
+@converts("Slice")
 def _slice(node: Node) -> Any:
     shape = node.shape()
     starts, ends = node.sizes("starts", 1), node.sizes("ends", 2)
@@ -165,7 +174,7 @@ def _slice(node: Node) -> Any:
     steps = node.fixed("steps", 4, [1] * len(starts))
     if len(set(axes)) < len(axes) or not all(steps):
         raise SchedlibError("its axes must differ, and its steps must not be 0")
-    first, stride, new = [0] * len(shape), [1] * len(shape), list(shape)
+    runs, new = {}, list(shape)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         low, high = (0, shape[axis]) if step > 0 else (-1, shape[axis] - 1)
         start = _bound(node, start, shape[axis], 0, high)
@@ -173,8 +182,8 @@ def _slice(node: Node) -> Any:
         span = end - start if step > 0 else start - end
         if node.is_from_data(1, 2) or not node.extents.at_most_unless_empty(0, span):
             span = tirx.max(expression(span), expression(0))
-        first[axis], stride[axis] = start, max(-LARGEST, min(step, LARGEST))
-        new[axis] = node.extents.simplify((span + (abs(stride[axis]) - 1)) // abs(stride[axis]))
+        runs[axis] = start, (stride := max(-LARGEST, min(step, LARGEST)))
+        new[axis] = node.extents.simplify((span + (abs(stride) - 1)) // abs(stride))
     is_static = is_fixed(starts, ends, [shape[axis] for axis in axes])
     if is_static and all(new[axis] for axis in axes):
         return op.strided_slice(node[0], axes, starts, ends, steps)
@@ -183,11 +192,7 @@ def _slice(node: Node) -> Any:
             return node[0]
         if not is_fixed(ends) and all(map(node.extents.equal, ends, [new[a] for a in axes])):
             return op.strided_slice(node[0], axes, starts, ends, steps, assume_inbound=True)
-
-    def element(index: list[Any], x: Any, at: list[Any]) -> Any:
-        return x(*(a + i * step for a, i, step in zip(at, index, stride, strict=True)))
-
-    return node.compute(_settled(node, new, 1, 2), element, node[0], first)
+    return cut(node, node[0], _settled(node, new, 1, 2), runs)
 
 
 def _bound(node: Node, given: Extent, extent: Extent, low: int, high: Extent) -> Extent:
@@ -214,6 +219,7 @@ def _bound(node: Node, given: Extent, extent: Extent, low: int, high: Extent) ->
     return extents.simplify(tirx.min(expression(place), expression(high)))
 
 
+@converts("Split")
 def _split(node: Node) -> Any:
     axis, count = node.axis(node.get("axis", 0)), len(node.proto.output)
     extent, sizes = node.shape()[axis], node.sizes("split", 1)
@@ -226,20 +232,10 @@ def _split(node: Node) -> Any:
     node.extents.assume_equal(node.extents.simplify(sum(sizes)), extent)
     if count > 1 and is_fixed(sizes) and all(sizes):
         return op.split(node[0], count if is_even else list(accumulate(sizes))[:-1], axis)
-    return [part(node, axis, end - n, n) for end, n in zip(accumulate(sizes), sizes, strict=True)]
+    return [part(node, node[0], axis, *span) for span in spans(sizes)]
 
 
-def part(node: Node, axis: int, start: Extent, size: Extent) -> Any:
-    """A piece of the first input, which is known to lie inside it."""
-    shape = node.shape()
-    shape[axis] = size
-
-    def element(index: list[Any], x: Any, at: list[Any]) -> Any:
-        return x(*index[:axis], index[axis] + at[0], *index[axis + 1 :])
-
-    return node.compute(shape, element, node[0], [node.extents.simplify(start)])
-
-
+@converts("Pad")
 def _pad(node: Node) -> Any:
     old, mode = node.shape(), node.choice("mode", "constant", "reflect", "edge", "wrap")
     pads = node.sizes("paddings" if "paddings" in node.attributes else "pads", 1)
@@ -251,71 +247,28 @@ def _pad(node: Node) -> Any:
         before[axis], after[axis] = pads[i], pads[len(axes) + i]
     sides = list(zip(before + after, old + old, strict=True))
     if is_fixed(pads) and (not node.has(2) or is_constant(node.values[2])) and node.opset > 1:
-        is_short = all(not pad or not isinstance(e, int) or pad < e for pad, e in sides)
+        is_short = all(not n or not isinstance(e, int) or n < e for n, e in sides)
         if mode == "constant" or (min(pads, default=0) >= 0 and is_short):
-            for pad, extent in sides if mode != "constant" else []:
-                node.extents.assume_at_most(pad and pad + (mode == "reflect"), extent)
+            for width, extent in sides if mode != "constant" else []:
+                node.extents.assume_at_most(width and width + (mode == "reflect"), extent)
             return node.stock()
     new = _settled(node, [a + e + b for a, e, b in zip(before, old, after, strict=True)], 1)
     value = node.reshape(node[2], []) if node.has(2) else node.number(node.get("value", 0))
-    padded = [
-        not (node.extents.equal(a, 0) and node.extents.equal(b, 0))
-        for a, b in zip(before, after, strict=True)
-    ]
-
-    def element(index: list[Any], x: Any, fill: Any, front: list[Any], back: list[Any]) -> Any:
-        at, inside = list(index), []
-        for d in (d for d in range(len(at)) if padded[d]):
-            at[d] = index[d] - front[d]
-            inside += [at[d] >= 0, at[d] < x.shape[d]]
-            # A negative pad crops, before anything is mirrored or repeated.
-            first = tirx.max(-front[d], expression(0))
-            size = x.shape[d] - first - tirx.max(-back[d], expression(0))
-            at[d] = first + _folded_index(mode, at[d] - first, size)
-        if mode != "constant" or not inside:
-            return x(*at)
-        return tirx.if_then_else(tirx.all(*inside), x(*at), fill())
-
-    return node.compute(new, element, node[0], value, before, after)
+    pairs = enumerate(zip(before, after, strict=True))
+    widths = {d: pair for d, pair in pairs if not all(node.extents.equal(n, 0) for n in pair)}
+    return pad(node, node[0], new, widths, value, mode)
 
 
-def _folded_index(mode: str, place: ir.Expr, size: ir.Expr) -> ir.Expr:
-    if mode == "edge":
-        return tirx.max(tirx.min(place, size - 1), expression(0))
-    if mode == "wrap":
-        return place % size
-    if mode == "reflect":
-        return size - 1 - tirx.abs(place % tirx.max(2 * size - 2, expression(1)) - (size - 1))
-    return place
-
-
+@converts("AffineGrid")
 def _affine_grid(node: Node) -> Any:
     return node.stock(node[0], node.number(node.fixed("size", 1), "int64"))
 
 
+@converts("SpaceToDepth")
 def _space_to_depth(node: Node) -> Any:
     return node.stock() if node.choice("mode", "DCR", "CRD") == "DCR" else None
 
 
+@converts("Identity")
 def _identity(node: Node) -> Any:
     return [node.values[0]]
-
-
-CONVERTERS = {
-    "AffineGrid": _affine_grid,
-    "Concat": _concat,
-    "ConstantOfShape": _constant_of_shape,
-    "Expand": _expand,
-    "Flatten": _flatten,
-    "Identity": _identity,
-    "Pad": _pad,
-    "Range": _range,
-    "Reshape": _reshape,
-    "Shape": _shape,
-    "Size": _size,
-    "Slice": _slice,
-    "SpaceToDepth": _space_to_depth,
-    "Split": _split,
-    "Squeeze": _squeeze,
-    "Tile": _tile,
-}

@@ -1,18 +1,15 @@
 """ONNX Runtime's quantized operators, and products with weights in groups."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from tvm import relax
+from tvm.relax import op
 
 from schedlib.base.errors import SchedlibError
-from schedlib.frontends.onnx.node import Node
-from schedlib.frontends.onnx.operators import quantized
+from schedlib.frontends.onnx.node import Node, microsoft
 from schedlib.graph.grouped import GroupedWeights, grouped_matmul
 from schedlib.graph.rewriter import constant
 
-op = relax.op
 _INT8_INPUTS = 4  # the `accuracy_level` that allows them
 
 
@@ -26,33 +23,36 @@ def _stored(node: Node, real: Any, position: int, dtype: str) -> Any:
     return node.apply("QuantizeLinear", real, node[position], zero)
 
 
-def _in_float(operator: str, count: int = 1) -> Callable[[Node], Any]:
+@microsoft("QLinearAdd QLinearMul QLinearLeakyRelu QLinearSigmoid")
+@microsoft("QLinearAveragePool QLinearGlobalAveragePool")
+def _in_float(node: Node) -> Any:
     """Each input is followed by its scale and zero point, and the result's come last."""
-
-    def convert(node: Node) -> Any:
-        inputs, is_last = [_real(node, 3 * i) for i in range(count)], node.get("channels_last", 0)
-        rank, own = len(node.shape()), set(node.attributes) - {"channels_last"}
-        if is_last:
-            inputs = [op.permute_dims(inputs[0], [0, rank - 1, *range(1, rank - 1)])]
-        real = node.apply(operator, *inputs, **{name: node.get(name) for name in own})
-        real = op.permute_dims(real, [0, *range(2, rank), 1]) if is_last else real
-        return _stored(node, real, 3 * count, node.dtype())
-
-    return convert
+    operator = node.proto.op_type.removeprefix("QLinear")
+    count, is_last = 1 + (operator in ("Add", "Mul")), node.get("channels_last", 0)
+    inputs = [_real(node, 3 * i) for i in range(count)]
+    rank, own = len(node.shape()), set(node.attributes) - {"channels_last"}
+    if is_last:
+        inputs = [op.permute_dims(inputs[0], [0, rank - 1, *range(1, rank - 1)])]
+    real = node.apply(operator, *inputs, **{name: node.get(name) for name in own})
+    real = op.permute_dims(real, [0, *range(2, rank), 1]) if is_last else real
+    return _stored(node, real, 3 * count, node.dtype())
 
 
+@microsoft("QLinearSoftmax")
 def _softmax(node: Node) -> Any:
     shape, axis = node.shape(), node.axis(node.get("axis", -1))
-    if node.get("opset") < 13 and axis != len(shape) - 1:
+    if node.count("opset") < 13 and axis != len(shape) - 1:
         raise SchedlibError("before opset 13, only the last axis is supported")
     return _stored(node, node.apply("Softmax", _real(node, 0), axis=axis), 3, node.dtype())
 
 
+@microsoft("QLinearConcat")
 def _concat(node: Node) -> Any:
     parts = [_real(node, position) for position in range(2, len(node.values), 3)]
     return _stored(node, node.apply("Concat", *parts, axis=node.get("axis")), 0, node.dtype(2))
 
 
+@microsoft("QGemm")
 def _gemm(node: Node) -> Any:
     turns = {name: node.get(name, 0) for name in ("transA", "transB")}
     real = node.apply("Gemm", _real(node, 0), _real(node, 3, axis=1 - turns["transB"]), **turns)
@@ -69,19 +69,22 @@ def _scaled_product(node: Node, left: Any, right: Any, bias: Any) -> Any:
     return real if bias is None else node.apply("Add", real, bias)
 
 
+@microsoft("MatMulIntegerToFloat")
 def _matmul_integer_to_float(node: Node) -> Any:
     return _scaled_product(
         node, [node[i] for i in (0, 2, 4)], [node[i] for i in (1, 3, 5)], node[6]
     )
 
 
+@microsoft("DynamicQuantizeMatMul")
 def _dynamic_quantize_matmul(node: Node) -> Any:
     left = node.apply_all("DynamicQuantizeLinear", 3, node[0])
     return _scaled_product(node, left, [node[i] for i in (1, 2, 3)], node[4])
 
 
+@microsoft("MatMulNBits")
 def _matmul_n_bits(node: Node) -> Any:
-    depth, columns, group = (node.get(name) for name in ("K", "N", "block_size"))
+    depth, columns, group = (node.count(name) for name in ("K", "N", "block_size"))
     bits, groups = node.choice("bits", 4, 8, 2), -(-depth // group)
     codes, scales, zeros = (constant(node[i]) if node.has(i) else None for i in (1, 2, 3))
     if codes is None or scales is None or (node.has(3) and zeros is None):
@@ -106,19 +109,3 @@ def _matmul_n_bits(node: Node) -> Any:
     rounds_inputs = node.get("accuracy_level", 0) == _INT8_INPUTS
     result = grouped_matmul(node.builder, node[0], weights, rounds_inputs)
     return result + node[5] if node.has(5) else result
-
-
-CONVERTERS = {
-    **{name: quantized.CONVERTERS[name] for name in ("QuantizeLinear", "DequantizeLinear")},
-    **{f"QLinear{name}": _in_float(name, 2) for name in ("Add", "Mul")},
-    **{
-        f"QLinear{name}": _in_float(name)
-        for name in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid")
-    },
-    "DynamicQuantizeMatMul": _dynamic_quantize_matmul,
-    "MatMulIntegerToFloat": _matmul_integer_to_float,
-    "MatMulNBits": _matmul_n_bits,
-    "QGemm": _gemm,
-    "QLinearConcat": _concat,
-    "QLinearSoftmax": _softmax,
-}

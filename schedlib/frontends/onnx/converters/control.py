@@ -7,13 +7,14 @@ import numpy as np
 from tvm import relax
 
 from schedlib.base.errors import SchedlibError
-from schedlib.frontends.onnx.node import Node
-from schedlib.frontends.onnx.operators.shapes import part
+from schedlib.frontends.onnx.node import Node, as_tensor, converts
+from schedlib.frontends.operators.indexing import equal_sizes, part, spans
 from schedlib.graph.rewriter import constant
 
 _MOST_STEPS = 64  # Each step is compiled as a part of the graph.
 
 
+@converts("If")
 def _if(node: Node) -> Any:
     branches = ["else_branch", "then_branch"]
     if (known := constant(node.values[0])) is not None:
@@ -23,7 +24,7 @@ def _if(node: Node) -> Any:
         raise SchedlibError("a condition that depends on data is supported in the main graph only")
     bodies = []
     for branch in reversed(branches):
-        results = list(map(node.tensor, node.importer.subgraph(node, branch)))
+        results = [as_tensor(node, x) for x in node.importer.subgraph(node, branch)]
         bodies.append(relax.SeqExpr([], results[0] if len(results) == 1 else relax.Tuple(results)))
     return node.builder.emit(relax.If(node[0], *bodies))
 
@@ -38,6 +39,7 @@ def _stacked(node: Node, values: Any, axis: int = 0) -> Any:
     return node.apply("Concat", *(node.apply("Unsqueeze", x, [axis]) for x in values), axis=axis)
 
 
+@converts("Scan")
 def _scan(node: Node) -> Any:
     if node.opset < 9:
         raise SchedlibError("it is supported from opset 9")
@@ -64,6 +66,7 @@ def _scan(node: Node) -> Any:
     ]
 
 
+@converts("Loop")
 def _loop(node: Node) -> Any:
     state = node.values[2:]
     rows: list[list[Any]] = []
@@ -77,6 +80,7 @@ def _loop(node: Node) -> Any:
     return state + [_stacked(node, column) for column in zip(*rows, strict=True)]
 
 
+@converts("SequenceInsert")
 def _sequence_insert(node: Node) -> Any:
     items = list(node[0].fields)
     position = node.fixed("position", 2, [len(items)])[0]
@@ -86,6 +90,7 @@ def _sequence_insert(node: Node) -> Any:
     return relax.Tuple(items)
 
 
+@converts("SplitToSequence")
 def _split_to_sequence(node: Node) -> Any:
     axis, sizes = node.axis(node.get("axis", 0)), node.fixed("split", 1, [1])
     if not isinstance(extent := node.shape()[axis], int):
@@ -94,23 +99,13 @@ def _split_to_sequence(node: Node) -> Any:
         return node.stock()
     node.get("keepdims")  # It has no effect where sizes are given.
     if not node.shape(1):
-        sizes = [min(sizes[0], extent - start) for start in range(0, extent, sizes[0])]
+        sizes = equal_sizes(extent, sizes[0])
     node.extents.assume_equal(sum(sizes), extent)
-    ends = list(accumulate(sizes))
     if len(sizes) > 1 and all(sizes):
-        return relax.op.split(node[0], ends[:-1], axis)
-    return relax.Tuple([part(node, axis, end - n, n) for end, n in zip(ends, sizes, strict=True)])
+        return relax.op.split(node[0], list(accumulate(sizes))[:-1], axis)
+    return relax.Tuple([part(node, node[0], axis, *span) for span in spans(sizes)])
 
 
+@converts("OptionalHasElement")
 def _optional_has_element(node: Node) -> Any:
     return node.stock() if node.values else node.number(False, "bool")
-
-
-CONVERTERS = {
-    "If": _if,
-    "Loop": _loop,
-    "OptionalHasElement": _optional_has_element,
-    "Scan": _scan,
-    "SequenceInsert": _sequence_insert,
-    "SplitToSequence": _split_to_sequence,
-}

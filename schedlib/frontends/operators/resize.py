@@ -1,19 +1,17 @@
-"""Resize and Upsample: by TVM's operator where that is right, or else one axis at a time."""
+"""Resizing: by TVM's operator where that is right, or else one axis at a time."""
 
 import math
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from tvm import relax, te, tirx
+from tvm import relax, te, tirx, topi
 
 from schedlib.base.errors import SchedlibError
-from schedlib.frontends.onnx.extents import Extent, expression, is_fixed
-from schedlib.frontends.onnx.node import Node
+from schedlib.frontends.emitter import Emitter, dims, replaced, type_of
+from schedlib.frontends.extents import Extent, expression, is_fixed
 
 _IN_TVM = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
-_TRANSFORMS = (*_IN_TVM, "half_pixel_symmetric", "tf_half_pixel_for_nn", "tf_crop_and_resize")
-_ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 
 
 @dataclass(frozen=True)
@@ -33,6 +31,7 @@ class Filter:
     cubic: float = -0.75
     excludes_outside: bool = False
     extrapolation: float = 0
+    is_legacy: bool = False  # Before ONNX's opset 11, only images are left to TVM.
 
     def centre(self, stretch: Stretch, place: Any, old: Any, new: Any) -> Any:
         """Where an output lies in the input. As in ONNX Runtime, float32 decides the ties."""
@@ -74,55 +73,11 @@ def _ratio(stretch: Stretch, old: Any, new: Any) -> Any:
     return _real(stretch.scale) if stretch.scale else new.astype("float32") / old.astype("float32")
 
 
-def _resize(node: Node) -> Any:
-    if node.opset < 11:
-        return _upsample(node)
-    method = Filter(
-        node.choice("mode", "nearest", "linear", "cubic"),
-        node.choice("coordinate_transformation_mode", *_TRANSFORMS),
-        node.choice("nearest_mode", *_ROUNDINGS),
-        node.get("antialias", 0),
-        node.get("cubic_coeff_a", -0.75),
-        node.get("exclude_outside", 0),
-        node.get("extrapolation_value", 0.0),
-    )
-    old = node.shape()
-    axes = [node.axis(axis) for axis in node.get("axes", range(len(old)))]
-    policy = node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
-    if scales := node.fixed("scales", 2):
-        stretches = [_scaled(node, *pair) for pair in zip(axes, scales, strict=True)]
-    else:
-        sizes = node.sizes("sizes", 3)
-        sizes = node.extents.named(sizes) if node.is_from_data(3) else sizes
-        stretches = [Stretch(*pair, None) for pair in zip(axes, sizes, strict=True)]
-        if policy != "stretch":
-            if not is_fixed(sizes, [old[axis] for axis in axes]):
-                raise SchedlibError("keep_aspect_ratio_policy needs sizes that are constant")
-            scale = (min if policy == "not_larger" else max)(
-                s.size / old[s.axis] for s in stretches
-            )
-            stretches = [Stretch(axis, int(old[axis] * scale + 0.5), scale) for axis in axes]
-    if method.transform == "tf_crop_and_resize" and (roi := node.fixed("roi", 1)):
-        regions = zip(stretches, roi[: len(axes)], roi[len(axes) :], strict=True)
-        stretches = [Stretch(s.axis, s.size, s.scale, (start, end)) for s, start, end in regions]
-    return _resized(node, method, stretches)
-
-
-def _upsample(node: Node) -> Any:
-    mode = node.choice("mode", "nearest", "linear", "bilinear").removeprefix("bi")
-    scales = node.fixed("scales", 1)
-    if mode == "nearest" and min(scales) < 1 < max(scales):
-        raise SchedlibError("before opset 11, it must not both shrink and stretch")
-    method = Filter(mode, rounding="ceil" if min(scales) < 1 else "floor")
-    return _resized(node, method, [_scaled(node, *pair) for pair in enumerate(scales)])
-
-
-def _scaled(node: Node, axis: int, scale: float) -> Stretch:
+def scaled(emit: Emitter, axis: int, extent: Extent, scale: float) -> Stretch:
     if scale <= 0:
         raise SchedlibError(f"its scales must be positive, not {scale}")
-    extent = node.shape()[axis]
     if scale % 1 == 0:
-        return Stretch(axis, node.extents.simplify(extent * int(scale)), None)
+        return Stretch(axis, emit.extents.simplify(extent * int(scale)), None)
     if isinstance(extent, int):
         size = int(_real(extent * scale).value)
         return Stretch(axis, size, None if math.isclose(size, extent * scale) else scale)
@@ -130,58 +85,54 @@ def _scaled(node: Node, axis: int, scale: float) -> Stretch:
     return Stretch(axis, extent * ratio.numerator // ratio.denominator, scale)
 
 
-def _resized(node: Node, method: Filter, stretches: list[Stretch]) -> Any:
-    old, result = node.shape(), node[0]
+def resized(emit: Emitter, x: Any, method: Filter, stretches: list[Stretch]) -> Any:
+    old, result = dims(x), x
     stretches = [
         s
         for s in stretches
-        if s.scale or s.region != (0, 1) or not node.extents.equal(s.size, old[s.axis])
+        if s.scale or s.region != (0, 1) or not emit.extents.equal(s.size, old[s.axis])
     ]
-    if (by_tvm := _by_tvm(node, method, stretches)) is not None:
+    if (by_tvm := _by_tvm(emit, x, method, stretches)) is not None:
         return by_tvm
-    if method.mode != "nearest" and "float" not in node.dtype():
-        raise SchedlibError(f"{method.mode} resizing takes floats, not {node.dtype()}")
+    if method.mode != "nearest" and "float" not in type_of(x):
+        raise SchedlibError(f"{method.mode} resizing takes floats, not {type_of(x)}")
     for stretch in stretches:
-        result = (_picked if method.mode == "nearest" else _blended)(node, method, stretch, result)
+        result = (_picked if method.mode == "nearest" else _blended)(emit, method, stretch, result)
     for stretch in stretches if method.transform == "tf_crop_and_resize" else []:
-        result = _extrapolated(node, method, stretch, result)
+        result = _extrapolated(emit, method, stretch, result, old[stretch.axis])
     return result
 
 
-def _by_tvm(node: Node, method: Filter, stretches: list[Stretch]) -> Any:
+def _by_tvm(emit: Emitter, x: Any, method: Filter, stretches: list[Stretch]) -> Any:
     """It takes the scale from the sizes, and has no filter against aliasing."""
-    old = node.shape()
+    old = dims(x)
     sizes = [next((s.size for s in stretches if s.axis == d), e) for d, e in enumerate(old)]
     heeds_scale = method.transform != "align_corners"
-    is_filtered = method.antialias and not all(map(node.extents.at_most, old, sizes))
+    is_filtered = method.antialias and not all(map(emit.extents.at_most, old, sizes))
     if any(s.axis < 2 or (s.scale and heeds_scale) for s in stretches) or is_filtered:
         return None
-    if not heeds_scale and not all(node.extents.at_most(2, size) for size in sizes[2:]):
+    if not heeds_scale and not all(emit.extents.at_most(2, size) for size in sizes[2:]):
         return None  # It would divide by zero.
-    if method.transform not in _IN_TVM or "float" not in node.dtype():
+    if method.transform not in _IN_TVM or "float" not in type_of(x):
         return None
     rounds = method.mode == "nearest" and method.rounding.startswith("round")
-    if rounds and any(_may_miss_a_tie(node, method, old[s.axis], s.size) for s in stretches):
+    if rounds and any(_may_miss_a_tie(emit, method, old[s.axis], s.size) for s in stretches):
         return None
-    if len(old) == 4:
-        return relax.op.image.resize2d(
-            node[0],
-            relax.ShapeExpr(sizes[2:]),
-            method=method.mode.replace("nearest", "nearest_neighbor"),
-            coordinate_transformation_mode=method.transform,
-            rounding_method=method.rounding,
-            cubic_alpha=method.cubic,
-            cubic_exclude=method.excludes_outside,
-        )
-    if len(old) in (3, 5) and is_fixed(sizes) and node.opset >= 11:
-        return node.stock(node[0], None, None, node.number(sizes, "int64"))
-    return None
+    mode = method.mode.replace("nearest", "nearest_neighbor")
+    settings = mode, method.transform, method.rounding, method.cubic, method.excludes_outside
+    if len(old) != 4 and (len(old) not in (3, 5) or method.is_legacy or not is_fixed(sizes)):
+        return None
+    layout = "NC" + "DHW"[5 - len(old) :]
+    if len(old) == 3:  # Relax has no operator for it.
+        return emit.builder.emit_te(topi.image.resize1d, x, [0.0] * 2, sizes[2:], layout, *settings)
+    resize = relax.op.image.resize2d if len(old) == 4 else relax.op.image.resize3d
+    return resize(x, relax.ShapeExpr(sizes[2:]), None, layout, *settings)
 
 
-def _may_miss_a_tie(node: Node, method: Filter, old: Extent, new: Extent) -> bool:
+def _may_miss_a_tie(emit: Emitter, method: Filter, old: Extent, new: Extent) -> bool:
     """TVM multiplies by a rounded ratio, which can move an output that lies between two inputs."""
     if not is_fixed([old, new]):
-        return not any(node.extents.equal(old * 2**n, new) for n in range(1, 6))
+        return not any(emit.extents.equal(old * 2**n, new) for n in range(1, 6))
     ratio = (
         Fraction(old - 1, new - 1) if method.transform == "align_corners" else Fraction(old, new)
     )
@@ -190,40 +141,35 @@ def _may_miss_a_tie(node: Node, method: Filter, old: Extent, new: Extent) -> boo
     return has_tie and ratio.denominator.bit_count() > 1
 
 
-def _along(node: Node, stretch: Stretch, data: Any, element: Any, *operands: Any) -> Any:
+def _along(emit: Emitter, stretch: Stretch, data: Any, element: Any, *operands: Any) -> Any:
     """`element` takes the place on the axis, a reader that clamps to it, and the operands."""
-    shape, axis = node.shape_of(data), stretch.axis
-    shape[axis] = stretch.size
+    axis = stretch.axis
 
     def at(index: list[Any], x: Any, *others: Any) -> Any:
         def read(place: Any) -> Any:
             place = tirx.max(tirx.min(place, x.shape[axis] - 1), expression(0))
-            return x(*index[:axis], place, *index[axis + 1 :])
+            return x(*replaced(index, axis, place))
 
         return element(index[axis], read, *others)
 
-    return node.compute(shape, at, data, *operands)
+    return emit.compute(replaced(dims(data), axis, stretch.size), at, data, *operands)
 
 
-def _sizes(node: Node, stretch: Stretch) -> list[Extent]:
-    return [node.shape()[stretch.axis], stretch.size]
-
-
-def _picked(node: Node, method: Filter, stretch: Stretch, data: Any) -> Any:
+def _picked(emit: Emitter, method: Filter, stretch: Stretch, data: Any) -> Any:
     def element(place: Any, read: Any, sizes: list[Any]) -> Any:
         return read(method.nearest(method.centre(stretch, place, *sizes)))
 
-    return _along(node, stretch, data, element, _sizes(node, stretch))
+    return _along(emit, stretch, data, element, [dims(data)[stretch.axis], stretch.size])
 
 
-def _blended(node: Node, method: Filter, stretch: Stretch, data: Any) -> Any:
+def _blended(emit: Emitter, method: Filter, stretch: Stretch, data: Any) -> Any:
     """Against aliasing, the filter widens as much as the image shrinks."""
-    sizes, reach = _sizes(node, stretch), 1 if method.mode == "linear" else 2
+    sizes, reach = [dims(data)[stretch.axis], stretch.size], 1 if method.mode == "linear" else 2
     if method.antialias:
         shrinking = (
             math.ceil(1 / stretch.scale) if stretch.scale else (sizes[0] - 1) // sizes[1] + 1
         )
-        reach = node.extents.simplify(reach * shrinking)
+        reach = emit.extents.simplify(reach * shrinking)
 
     def first_tap(index: list[Any], sizes: list[Any], reach: list[Any]) -> Any:
         return tirx.floor(method.centre(stretch, index[0], *sizes)).astype("int64") + 1 - reach[0]
@@ -239,19 +185,20 @@ def _blended(node: Node, method: Filter, stretch: Stretch, data: Any) -> Any:
         tap = te.reduce_axis((0, weights.shape[1]), "tap")
         return te.sum(read(first(place) + tap) * weights(place, tap), tap)
 
-    first = node.compute([stretch.size], first_tap, sizes, [reach])
-    weights = node.compute([stretch.size, 2 * reach], weight, first, sizes)
-    weights = relax.op.astype(weights / relax.op.sum(weights, 1, keepdims=True), node.dtype())
-    return _along(node, stretch, data, element, first, weights)
+    first = emit.compute([stretch.size], first_tap, sizes, [reach])
+    weights = emit.compute([stretch.size, 2 * reach], weight, first, sizes)
+    weights = relax.op.astype(weights / relax.op.sum(weights, 1, keepdims=True), type_of(data))
+    return _along(emit, stretch, data, element, first, weights)
 
 
-def _extrapolated(node: Node, method: Filter, stretch: Stretch, data: Any) -> Any:
+def _extrapolated(
+    emit: Emitter, method: Filter, stretch: Stretch, data: Any, extent: Extent
+) -> Any:
     def element(place: Any, read: Any, sizes: list[Any]) -> Any:
         centre = method.centre(stretch, place, *sizes)
         is_inside = tirx.all(centre >= 0, centre <= (sizes[0] - 1).astype("float32"))
-        return tirx.Select(is_inside, read(place), _real(method.extrapolation).astype(node.dtype()))
+        return tirx.Select(
+            is_inside, read(place), _real(method.extrapolation).astype(type_of(data))
+        )
 
-    return _along(node, stretch, data, element, _sizes(node, stretch))
-
-
-CONVERTERS = {"Resize": _resize, "Upsample": _upsample}
+    return _along(emit, stretch, data, element, [extent, stretch.size])

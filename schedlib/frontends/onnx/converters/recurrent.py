@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from tvm import relax, te, tirx
+from tvm.relax import op
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from schedlib.base.errors import SchedlibError
-from schedlib.frontends.onnx.extents import expression
-from schedlib.frontends.onnx.node import Node
+from schedlib.frontends.extents import expression
+from schedlib.frontends.onnx.node import Node, converts
 
-op = relax.op
 Activation = Callable[[Any], Any]
 
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -126,6 +126,7 @@ def _walk(cell: Cell, is_reversed: bool, inputs: Any, outputs: Any) -> tirx.Stmt
     return builder.get()
 
 
+@converts("RNN GRU LSTM")
 def _recurrent(node: Node) -> Any:
     if (dtype := node.dtype()) not in ("float32", "float64"):
         raise SchedlibError(f"it takes float32 or float64, not {dtype}")
@@ -186,6 +187,3 @@ def _lengths(node: Node, steps: Any, batch: Any) -> Any:
     node.extents.assume_equal(node.shape(4)[0], batch)
     valid = node.compute([expression(steps + 1)], lambda index: index[0])
     return node.compute([batch], lambda i, table, given: table(given(*i)), valid, node[4])
-
-
-CONVERTERS = dict.fromkeys(_GATES, _recurrent)
