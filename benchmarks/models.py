@@ -75,7 +75,7 @@ def multiply_adds(mod):
     """Of its products, with each convolution counted in the direct form."""
     plan = planned(mod, None)
     stages = [(s, n) for name, n in plan.calls.items() for s in open_stages(plan.mod[name])]
-    return sum(stage.iterations * calls for stage, calls in stages if is_contraction(stage))
+    return sum(stage.guessed_iterations * calls for stage, calls in stages if is_contraction(stage))
 
 
 def peak():

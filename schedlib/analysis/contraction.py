@@ -9,7 +9,7 @@ from tvm import ir, tirx
 from schedlib.analysis.ir import find, static
 from schedlib.analysis.reducers import split_updates
 from schedlib.analysis.reductions import is_contraction, slides
-from schedlib.analysis.stages import Access, Axis, Stage, volume
+from schedlib.analysis.stages import Access, Axis, Stage, guessed_volume
 from schedlib.base.errors import DoesNotFit
 
 # A row axis this long fills any register tile, so a longer one is no better.
@@ -100,14 +100,14 @@ class Contraction:
     @cached_property
     def blocked_row(self) -> Axis | None:
         """The row axis that is shared out among tasks: the one with the most tiles."""
-        longest = max(self.outer_rows, key=lambda axis: axis.size, default=None)
-        if longest and (self.row is None or longest.size * _ENOUGH_ROWS >= self.row.size):
+        longest = max(self.outer_rows, key=lambda axis: axis.guessed_size, default=None)
+        if longest and longest.guessed_size * _ENOUGH_ROWS >= self.rows:
             return longest
         return self.row
 
     @cached_property
     def blocked_depth(self) -> Axis | None:
-        return max(self.stage.reduced, key=lambda axis: axis.size, default=None)
+        return max(self.stage.reduced, key=lambda axis: axis.guessed_size, default=None)
 
     @cached_property
     def depth_run(self) -> list[Axis]:
@@ -149,15 +149,15 @@ class Contraction:
 
     @property
     def rows(self) -> int:
-        return self.row.size if self.row else 1
+        return self.row.guessed_size if self.row else 1
 
     @property
     def columns(self) -> int:
-        return self.column.size if self.column else 1
+        return self.column.guessed_size if self.column else 1
 
     @property
     def depth(self) -> int:
-        return volume(self.stage.reduced)
+        return guessed_volume(self.stage.reduced)
 
     @property
     def _other_axes(self) -> list[Axis]:
@@ -184,7 +184,7 @@ def _row_for(stage: Stage, column: Axis) -> Axis | None:
 
     def merit(axis: Axis) -> tuple[int, int, list[int]]:
         reused = sum(axis not in vector.axes for vector in vectors)
-        return reused, min(axis.size, _ENOUGH_ROWS), output.dimensions(axis)
+        return reused, min(axis.guessed_size, _ENOUGH_ROWS), output.dimensions(axis)
 
     return max((axis for axis in stage.spatial if axis is not column), key=merit, default=None)
 

@@ -1,5 +1,6 @@
 """Which stages belong together: those to inline, a reduction's epilogue, and stages of one row."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ from tvm import ir, sym, tirx
 
 from schedlib.analysis.ir import dtype_of, find, same, static
 from schedlib.analysis.reductions import is_contraction, slides
-from schedlib.analysis.stages import Access, Axis, Stage, volume
+from schedlib.analysis.stages import Access, Axis, Stage
 
 # Inlining copies an expression into each use, so a long chain of reuse grows exponentially.
 _MAX_INLINED_COPIES = 8
@@ -79,8 +80,8 @@ def takes_each_once(stages: Sequence[Stage], producer: Stage, reader: Stage) -> 
         return False
     ranges = {axis.var: ir.Range(axis.extent) for axis in reader.spatial}
     mapped = sym.detect_iter_map(reads[0].indices, ranges, check_level="bijective").indices
-    is_whole = reader.iterations == volume(producer.spatial) and len(mapped) > 0
-    return is_whole and is_one_store(reader)
+    counts = (math.prod(a.extent.astype("int64") for a in s.spatial) for s in (reader, producer))
+    return len(mapped) > 0 and sym.Analyzer().can_prove_equal(*counts) and is_one_store(reader)
 
 
 def row_group(stages: Sequence[Stage]) -> list[Member]:

@@ -6,7 +6,7 @@ from typing import Any
 from tvm import ir, tirx
 
 from schedlib.analysis.edits import constant_like
-from schedlib.analysis.ir import dtype_of, find, same, variables
+from schedlib.analysis.ir import dtype_of, find, same, static, variables
 from schedlib.analysis.stages import Stage
 
 BLOCK = 32  # inputs that share a scale when they are rounded, and that one step multiplies
@@ -63,13 +63,11 @@ class NibbleProduct:
         if not isinstance(store, tirx.BufferStore) or not isinstance(store.value, tirx.Add):
             return False
         parts = cls.among(find(store.value.b, ir.TensorLoad))
-        if not parts or not stage.reduced or (k := stage.reduced[-1]).size != BLOCK:
+        if not parts or not stage.reduced or static((k := stage.reduced[-1]).extent) != BLOCK:
             return False
         steady = [parts.total, parts.scales, parts.zero, parts.inputs.indices[:-1]]
         *leading, word, column = parts.words.indices
         is_laid_out = parts.inputs.indices[-1].same_as(k.var) and same(word, k.var // 8)
         is_laid_out = is_laid_out and k.var not in variables([steady, leading, column])
         adds_to_own = same(store.value.a, tirx.BufferLoad(store.buffer, store.indices))
-        return (
-            k.is_static and is_laid_out and adds_to_own and same(store.value.b, parts.term(k.var))
-        )
+        return is_laid_out and adds_to_own and same(store.value.b, parts.term(k.var))

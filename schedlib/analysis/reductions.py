@@ -53,7 +53,7 @@ def is_contraction(stage: Stage) -> bool:
     operands = [read for read in stage.reads if read.axes & summed or not summed]
     reused = any(set(stage.spatial) - operand.axes for operand in operands)
     # A batch of dot products is still a matmul if it has the unit rows and columns of one.
-    has_unit_axis = any(axis.size == 1 for axis in stage.axes) or not stage.spatial
+    has_unit_axis = any(axis.guessed_size == 1 for axis in stage.axes) or not stage.spatial
     return len(operands) >= 2 and (reused or has_unit_axis)
 
 

@@ -26,8 +26,8 @@ from schedlib.analysis.ir import (
 )
 from schedlib.base.errors import DoesNotFit
 
-# What defaults assume of an extent that is known only at run time.
-NOMINAL_EXTENT = 128
+# What defaults guess of an extent that is known only at run time. A result may never rest on it.
+GUESSED_EXTENT = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,12 @@ class Axis:
 
     @cached_property
     def size(self) -> int:
-        return nominal(self.extent)
+        """Only of a static axis."""
+        return int(self.extent.value)
+
+    @cached_property
+    def guessed_size(self) -> int:
+        return guess(self.extent)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,18 +68,22 @@ class Access:
     def element_bytes(self) -> int:
         return bytes_of(self.dtype)
 
+    @property
+    def guessed_bytes(self) -> int:
+        return guessed_volume(self.axes) * self.element_bytes
+
     @cached_property
     def _forms(self) -> list[Affine]:
         return [Affine.of(index) for index in self.indices]
 
     def stride(self, axis: Axis) -> int | None:
-        """Elements between neighbours along an axis, or None if that varies."""
+        """Elements between neighbours along an axis, or None. Open dimensions are guessed."""
         total = 0
         for form, extent in zip(self._forms, self.buffer.ty.shape, strict=True):
             step = form.coefficient(axis.var)
             if step is None:
                 return None
-            total = total * nominal(extent) + step
+            total = total * guess(extent) + step
         return total
 
     def dimensions(self, axis: Axis) -> list[int]:
@@ -90,7 +99,7 @@ class Access:
         """Whether nested loops over `axes` step through neighbours, or stay in one place."""
         if not self.axes & set(axes):
             return True
-        return all(self.stride(axis) == volume(axes[i + 1 :]) for i, axis in enumerate(axes))
+        return all(self.stride(a) == guessed_volume(axes[i + 1 :]) for i, a in enumerate(axes))
 
     @cached_property
     def is_plain(self) -> bool:
@@ -110,20 +119,20 @@ class Stage:
     @property
     def spatial(self) -> list[Axis]:
         """The output's axes, without those of extent 1."""
-        return [axis for axis in self.axes if not axis.is_reduction and axis.size > 1]
+        return [axis for axis in self.axes if not axis.is_reduction and axis.guessed_size > 1]
 
     @property
     def reduced(self) -> list[Axis]:
         """The axes that are summed over, without those of extent 1."""
-        return [axis for axis in self.axes if axis.is_reduction and axis.size > 1]
+        return [axis for axis in self.axes if axis.is_reduction and axis.guessed_size > 1]
 
     @property
     def is_reduction(self) -> bool:
         return any(axis.is_reduction for axis in self.axes)
 
     @property
-    def iterations(self) -> int:
-        return volume(self.axes)
+    def guessed_iterations(self) -> int:
+        return guessed_volume(self.axes)
 
     @cached_property
     def inputs(self) -> set[ir.Var]:
@@ -147,13 +156,13 @@ class Stage:
         return {axis for axis in self.axes if axis.var in used}
 
 
-def nominal(extent: ir.Expr) -> int:
+def guess(extent: ir.Expr) -> int:
     size = static(extent)
-    return NOMINAL_EXTENT if size is None else size
+    return GUESSED_EXTENT if size is None else size
 
 
-def volume(axes: Iterable[Axis]) -> int:
-    return math.prod(axis.size for axis in axes)
+def guessed_volume(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.guessed_size for axis in axes)
 
 
 def obstacle_to_scheduling(func: tirx.PrimFunc) -> str | None:

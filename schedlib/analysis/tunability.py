@@ -6,7 +6,7 @@ from tvm import ir, s_tir, tirx
 
 from schedlib.analysis.effects import has_hidden_accesses
 from schedlib.analysis.ir import bytes_of, dtype_of, find, static, variables
-from schedlib.analysis.stages import nominal, obstacle_to_scheduling
+from schedlib.analysis.stages import guess, obstacle_to_scheduling
 from schedlib.base.errors import SchedlibError
 
 _ADDRESSABLE_BYTES = 2**47
@@ -66,4 +66,4 @@ def does_real_work(func: tirx.PrimFunc) -> bool:
 
 def rough_cost(func: tirx.PrimFunc) -> int:
     blocks = find(func.body, s_tir.SBlock)
-    return sum(math.prod(nominal(v.dom.extent) for v in block.iter_vars) for block in blocks)
+    return sum(math.prod(guess(v.dom.extent) for v in block.iter_vars) for block in blocks)

@@ -9,7 +9,7 @@ from tvm import ir
 from schedlib.analysis.edits import rewrite, substitute
 from schedlib.analysis.effects import Speculation
 from schedlib.analysis.ir import dtype_of, find, variables
-from schedlib.analysis.stages import nominal
+from schedlib.analysis.stages import guess
 from schedlib.canonical.computes import Compute, Values, is_same_place
 from schedlib.canonical.terms import share_terms
 
@@ -106,4 +106,4 @@ def _at(compute: Compute, indices: list[ir.Expr]) -> Compute:
 
 
 def _size(compute: Compute) -> int:
-    return math.prod(map(nominal, compute.spatial.values()))
+    return math.prod(map(guess, compute.spatial.values()))

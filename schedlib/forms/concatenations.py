@@ -72,7 +72,7 @@ def _parts(func: tirx.PrimFunc) -> tuple[int, list[tuple[int, int]]] | None:
         return None
     (stage,), (axis,) = stages, stages[0].conditioned_axes
     store, shape = stage.block.body, [static(n) or 0 for n in stage.writes[0].buffer.ty.shape]
-    if not isinstance(store, tirx.BufferStore) or not all(shape) or axis.size == 1:
+    if not isinstance(store, tirx.BufferStore) or not all(shape) or axis not in stage.spatial:
         return None
     (along,), parts = stage.writes[0].dimensions(axis), []
     for piece in pieces_of(store.value, axis.var, axis.size):

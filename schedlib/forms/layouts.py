@@ -17,7 +17,7 @@ from schedlib.analysis.dataflow import worth_inlining
 from schedlib.analysis.edits import with_buffer_moved
 from schedlib.analysis.ir import dtype_of, op_name, prim_funcs, same, static
 from schedlib.analysis.reductions import slides
-from schedlib.analysis.stages import Access, Axis, Stage, read_stages, volume
+from schedlib.analysis.stages import Access, Axis, Stage, guessed_volume, read_stages
 from schedlib.canonical.cover import with_provable_cover
 from schedlib.graph.form import Context, Form, Level, Rewrite
 from schedlib.graph.regions import is_plain_call, open_stages
@@ -104,7 +104,7 @@ class Kernel:
         stage = self.last
         if stage.is_reduction or not stage.spatial or not stage.reads:
             return None
-        read = max(stage.reads, key=lambda r: (volume(r.axes), self._position(r) in offers))
+        read = max(stage.reads, key=lambda r: (guessed_volume(r.axes), self._position(r) in offers))
         order = offer.order if (offer := offers.get(self._position(read))) else None
         axes = [axis for axis in stage.spatial if _runs_along(read, order, axis)]
         return None if not axes or innermost_axis(stage.writes[0]) in axes else axes[0]

@@ -20,7 +20,7 @@ from schedlib.analysis.edits import (
 )
 from schedlib.analysis.ir import statements
 from schedlib.analysis.reductions import product_types
-from schedlib.analysis.stages import Access, Stage, read_stages, volume
+from schedlib.analysis.stages import Access, Stage, guessed_volume, read_stages
 from schedlib.graph.form import Context, Form, Level, Rewrite
 from schedlib.graph.integers.values import BYTES, offset
 from schedlib.intrinsics.micro_kernels import best_input_type
@@ -42,7 +42,7 @@ def _rewrite(func: tirx.PrimFunc, context: Context) -> Rewrite | None:
         is_wrong = strip.dtype in BYTES and strip.dtype != wanted and panel.dtype == "int8"
         is_whole = panel.is_plain and set(stage.reduced) <= panel.axes and len(stage.inputs) == 2
         if is_wrong and is_whole and panel.buffer not in fixed:
-            pays = min(volume(view.outer_rows) * view.rows, view.columns) >= _ENOUGH
+            pays = min(guessed_volume(view.outer_rows) * view.rows, view.columns) >= _ENOUGH
             return Rewrite(_shifted(func, position, stage, strip, panel, wanted), pays)
     return None
 

@@ -13,7 +13,7 @@ from tvm_ffi import StructuralKey
 
 from schedlib.analysis.edits import rewrite, substitute
 from schedlib.analysis.ir import find, op_name, same
-from schedlib.analysis.stages import nominal
+from schedlib.analysis.stages import guess
 from schedlib.graph.rewriter import shape_of
 
 
@@ -113,5 +113,5 @@ def _region(end: ir.Var, old: _Side, new: _Side) -> Region:
     ]
     inputs = [*(relax.Var("size", relax.TensorType([n], "bool")) for n in symbols), *inputs]
     names = [callee.name_hint for callee in old.callees(values)] or [*map(op_name, values)]
-    elements = sum(math.prod(map(nominal, shape)) for shape in shapes)
+    elements = sum(math.prod(map(guess, shape)) for shape in shapes)
     return Region(old.module(steps, inputs), new.module(new_steps, inputs), names[-1], elements)

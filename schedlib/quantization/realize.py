@@ -12,7 +12,7 @@ import numpy as np
 from tvm import ir, relax, te
 
 from schedlib.analysis.ir import op_name, same, static
-from schedlib.analysis.stages import nominal
+from schedlib.analysis.stages import guess
 from schedlib.graph.folding import CONVOLUTIONS
 from schedlib.graph.rewriter import (
     Graph,
@@ -205,7 +205,7 @@ class _Realizer:
         if hasattr(call.attrs, "pool_size"):
             window = math.prod(map(int, call.attrs.pool_size))
         else:  # An adaptive pool's windows are uneven, by up to 2 along each of 3 axes.
-            window = 8 * math.prod(map(nominal, before)) // math.prod(map(nominal, after))
+            window = 8 * math.prod(map(guess, before)) // math.prod(map(guess, after))
         x = self._finest(x, headroom=window)
         return Scaled(self._graph.emit(with_arguments(call, [x.data])), x.scale, x.bound)
 

@@ -9,7 +9,7 @@ from tvm.s_tir import Schedule
 from tvm.target import Target
 
 from schedlib.analysis.reductions import families_of
-from schedlib.analysis.stages import Stage, volume
+from schedlib.analysis.stages import Stage, guessed_volume
 from schedlib.base.errors import DoesNotFit
 from schedlib.kernels import RULES
 from schedlib.schedules.knobs import Domain, Knobs, for_stage
@@ -90,5 +90,5 @@ def _apply_rules(rules: Sequence[type[Rule[Any]]], program: Program, knobs: Knob
 
 
 def _work(stage: Stage) -> int:
-    accesses = sum(volume(access.axes) for access in stage.reads + stage.writes)
-    return max(stage.iterations, _PRODUCTS_FOR_AN_ACCESS * accesses)
+    accesses = sum(guessed_volume(access.axes) for access in stage.reads + stage.writes)
+    return max(stage.guessed_iterations, _PRODUCTS_FOR_AN_ACCESS * accesses)

@@ -75,7 +75,7 @@ class Program:
 
     def _tidied(self, loops: dict[Axis, LoopRV]) -> dict[Axis, LoopRV]:
         """Output loops first, and loops of extent 1 ahead of their kind, out of a fuse's way."""
-        order = sorted(loops, key=lambda axis: (axis.is_reduction, axis.size > 1))
+        order = sorted(loops, key=lambda axis: (axis.is_reduction, axis.guessed_size > 1))
         if order != list(loops):
             self.sch.reorder(*(loops[axis] for axis in order))
         return {axis: loops[axis] for axis in order}
@@ -96,7 +96,7 @@ class Program:
 
 
 def heaviness(stage: Stage) -> tuple[bool, bool, int]:
-    return is_contraction(stage), stage.is_reduction, stage.iterations
+    return is_contraction(stage), stage.is_reduction, stage.guessed_iterations
 
 
 def function_of(sch: Schedule) -> tirx.PrimFunc:

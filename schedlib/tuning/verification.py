@@ -236,7 +236,8 @@ def _on_all_cores(func: tirx.PrimFunc) -> tirx.PrimFunc:
     sch = program.sch
     for stage in program.stages:
         is_static = all(axis.is_static for axis in stage.axes)
-        if is_static and stage.reduced and stage.spatial and stage.iterations > _SLOW_REFERENCE:
+        is_slow = is_static and stage.guessed_iterations > _SLOW_REFERENCE
+        if is_slow and stage.reduced and stage.spatial:
             loops = program.loops(stage)
             *outer, last = [loops[axis] for axis in stage.spatial]
             groups, members = split(sch, last, 16)

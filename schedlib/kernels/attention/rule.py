@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from schedlib.analysis.ir import ceil_div, static
-from schedlib.analysis.stages import nominal
+from schedlib.analysis.stages import guess
 from schedlib.intrinsics.micro_kernels.kernel import MicroKernel
 from schedlib.kernels.attention.loops import AttentionTiling, write_attention
 from schedlib.kernels.attention.match import Attention
@@ -69,8 +69,8 @@ class FusedAttention(WrittenNest[Attention]):
 
     def cycles_per_waking(self) -> float:
         view = self.view
-        scores = math.prod(nominal(axis.extent) for axis in (*view.batch, view.column))
-        scores *= nominal(view.row.extent) + _PACKING_ROWS
+        scores = math.prod(guess(axis.extent) for axis in (*view.batch, view.column))
+        scores *= guess(view.row.extent) + _PACKING_ROWS
         return scores * (int(view.depth.extent) + self.channels) / self.lanes
 
     @cached_property

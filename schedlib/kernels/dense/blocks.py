@@ -1,7 +1,7 @@
 """Cutting a matrix product into blocks that fit the cache and keep every core equally busy."""
 
 from schedlib.analysis.ir import ceil_div
-from schedlib.analysis.stages import volume
+from schedlib.analysis.stages import guessed_volume
 from schedlib.kernels.dense.costs import TileModel
 from schedlib.schedules.partition import Partition, even_part, parts
 
@@ -21,7 +21,7 @@ class Blocking:
         self.model, (self.tile_m, self.tile_n), self.rows_first = model, tile, rows_first
         self.threads, self.prefetch, view = threads, prefetch, model.view
         self._row_step = self.tile_m if view.blocked_row is view.row else 1
-        self._row_steps = ceil_div(view.blocked_row.size, self._row_step) if view.blocked_row else 1
+        self._row_steps = ceil_div(guessed_volume(filter(None, [view.blocked_row])), self._row_step)
         self._panels = ceil_div(view.columns, self.tile_n)
         self._panel_bytes = model.panel_bytes(self.tile_n)
 
@@ -54,17 +54,17 @@ class Blocking:
     def best_block(self, depth_share: float) -> tuple[int, int]:
         """The (rows, columns) of a task with which the busiest thread finishes first."""
         model, view, chip = self.model, self.model.view, self.model.cpu.chip
-        batch = volume(view.batch)
+        batch = guessed_volume(view.batch)
         budget = chip.l2_bytes * _PANEL_SHARE / (2 if self.prefetch else 1)
-        strips = volume(view.outer_rows) * ceil_div(view.rows, self.tile_m)
+        strips = guessed_volume(view.outer_rows) * ceil_div(view.rows, self.tile_m)
         strips_in_step = strips / self._row_steps
-        per_step = volume(view.outer_rows) / self._row_steps
+        per_step = guessed_volume(view.outer_rows) / self._row_steps
         tile = model.cycles(self.tile_m, self.tile_n, columns=self.tile_n) * per_step
         edge = view.columns - (self._panels - 1) * self.tile_n
         edge_saving = tile - model.cycles(self.tile_m, self.tile_n, columns=edge) * per_step
         strip_bytes = view.depth * self.tile_m * sum(s.element_bytes for s in view.strips)
         if len(view.stage.reduced) > 1:  # Windows overlap.
-            strip_bytes = strip_bytes * view.blocked_depth.size // view.depth  # type: ignore[union-attr]
+            strip_bytes = strip_bytes * view.blocked_depth.guessed_size // view.depth  # type: ignore[union-attr]
         # Strips that all fit in L2 come from there for every block of columns but the first.
         strip_cost = 0.2 if strips * strip_bytes < chip.l2_bytes / 2 else 1
         sum_bytes = self.tile_m * self.tile_n * sum(w.element_bytes for w in view.stage.writes)
@@ -89,7 +89,7 @@ class Blocking:
             first_wait = panels * self._panel_bytes / chip.memory_bandwidth if self.prefetch else 0
             shares_rows = across > 1 and batch < self.threads and not view.is_turned
             shares_rows = shares_rows and not (self.rows_first and down % self.threads == 0)
-            seams = volume(view.outer_rows) * view.rows if shares_rows else 0
+            seams = guessed_volume(view.outer_rows) * view.rows if shares_rows else 0
             return busy + first_wait + seams * chip.seam_cycles
 
         row_options = parts(self._row_steps)

@@ -4,7 +4,7 @@ from functools import cached_property
 
 from schedlib.analysis.ir import bytes_of, ceil_div
 from schedlib.analysis.packed_words import fields_in_a_word
-from schedlib.analysis.stages import Access, volume
+from schedlib.analysis.stages import Access, guessed_volume
 from schedlib.kernels.dense.variants import Variant
 from schedlib.target.microarchitectures import LINE_BYTES
 
@@ -88,15 +88,15 @@ class TileModel:
         """Packed weights have fewer words than steps, and their scales fewer still."""
         if self._fields == 1:
             return self.view.depth
-        steps = volume(axis for axis in self.view.stage.reduced if axis in panel.axes)
+        steps = guessed_volume(axis for axis in self.view.stage.reduced if axis in panel.axes)
         return steps // self._fields if panel.dtype == "uint32" else steps
 
     def packing_cycles(self, operand: Access) -> float:
         if operand in self.variant.strided:
-            return volume(operand.axes) * self._chip.transpose_cycles
+            return guessed_volume(operand.axes) * self._chip.transpose_cycles
         if self._fields > 1:
-            return volume(operand.axes) / self._fields / self.variant.lanes
-        return volume(operand.axes) * min(self.variant.kernel.group, 4) / self.variant.lanes
+            return guessed_volume(operand.axes) / self._fields / self.variant.lanes
+        return guessed_volume(operand.axes) * min(self.variant.kernel.group, 4) / self.variant.lanes
 
     def _wastes_cache(self, tile_m: int, vectors: int) -> bool:
         variant, is_whole_row = self.variant, self.view.columns <= vectors * self.variant.lanes
@@ -120,13 +120,13 @@ class TileModel:
     def _has_short_window(self) -> bool:
         """With several outputs on ARM, LLVM unrolls it unasked, loads all its taps, and spills."""
         reduced = self.view.stage.reduced
-        is_short = len(reduced) > 1 and reduced[-1].size <= _SHORT_WINDOW
+        is_short = len(reduced) > 1 and reduced[-1].guessed_size <= _SHORT_WINDOW
         return is_short and self._outputs > 1 and "neon" in self.cpu.features
 
     @cached_property
     def _has_large_scalar_strips(self) -> bool:
         strips = [s for s in self.view.strips if s not in self.variant.vector_operands]
-        size = sum(volume(strip.axes) * strip.element_bytes for strip in strips)
+        size = sum(strip.guessed_bytes for strip in strips)
         return len(self.view.stage.reduced) == 1 and size > self._chip.l2_bytes * self.cpu.cores
 
     @cached_property
@@ -138,7 +138,7 @@ class TileModel:
             if self._fields > 1:  # The share of its 32-bit words that one step reads.
                 k, is_words = view.stage.reduced[-1], operand.dtype == "uint32"
                 steps = self._fields if is_words else 4 // operand.element_bytes
-                return variant.kernel.group / (steps if k in operand.axes else k.size)
+                return variant.kernel.group / (steps if k in operand.axes else k.guessed_size)
             if operand not in variant.vector_operands and self.cpu.architecture == "arm":
                 # With no FMA by a lane: an address, a load, and a copy to every lane.
                 return 1 if self._has_short_window else 3

@@ -10,7 +10,7 @@ from schedlib.analysis.ir import ceil_div
 from schedlib.analysis.packed_words import NibbleProduct, fields_in_a_word
 from schedlib.analysis.reducers import split_updates
 from schedlib.analysis.reductions import can_spread_over_lanes, is_contraction, product_types
-from schedlib.analysis.stages import Access, Stage, volume
+from schedlib.analysis.stages import Access, Stage, guessed_volume
 from schedlib.intrinsics.micro_kernels import MICRO_KERNELS
 from schedlib.intrinsics.micro_kernels.kernel import PLAIN, MicroKernel
 from schedlib.kernels.dense.blocks import Blocking
@@ -107,7 +107,8 @@ class RegisterTiles(CpuRule[Contraction]):
 
     @knob(_UNROLLED)
     def tile_k(self) -> Sizes:
-        sums, k = self.tile[0] * self.model.vectors(self.tile[1]), self.view.stage.reduced[-1].size
+        sums = self.tile[0] * self.model.vectors(self.tile[1])
+        k = self.view.stage.reduced[-1].guessed_size
         return self.model.variant.unrolling(sums), [n for n in (1, 2, 4, min(k, 8)) if n <= k]
 
     # Packing.
@@ -121,14 +122,14 @@ class RegisterTiles(CpuRule[Contraction]):
             return True  # An edge tile can read past the end of a panel, but not of the operand.
         if any(panel.buffer in self.program.constants for panel in variant.panels):
             return view.columns > tile_n
-        strips = volume(view.outer_rows) * ceil_div(view.rows, tile_m)
+        strips = guessed_volume(view.outer_rows) * ceil_div(view.rows, tile_m)
         size = sum(view.depth * view.columns * panel.element_bytes for panel in variant.panels)
         is_large = view.columns > tile_n and size > self.cpu.chip.unpacked_bytes
         return is_large and strips >= _STRIPS_TO_REPAY_PACKING
 
     @knob(bool, interest=0.3)
     def prefetch(self) -> bool:
-        return sum(volume(o.axes) * o.element_bytes for o in self.constant_panels) > _COLD_BYTES
+        return sum(panel.guessed_bytes for panel in self.constant_panels) > _COLD_BYTES
 
     # Blocks for the cache and the threads.
 
@@ -144,7 +145,7 @@ class RegisterTiles(CpuRule[Contraction]):
 
     @knob(int)
     def block_m(self) -> Sizes:
-        rows = axis.size if (axis := self.model.view.blocked_row) else 1
+        rows = axis.guessed_size if (axis := self.model.view.blocked_row) else 1
         return min(self.best_block[0], rows), parts(rows)
 
     @knob(int)
@@ -219,13 +220,13 @@ class RegisterTiles(CpuRule[Contraction]):
         threads = self.cpu.cores if self.parallel else 1
         view, (tile_m, tile_n) = self.model.view, self.tile
         has_choice = threads > 1 and view.columns > tile_n and view.blocked_row is not None
-        has_choice = has_choice and volume(view.outer_rows) * view.rows > tile_m
+        has_choice = has_choice and guessed_volume(view.outer_rows) * view.rows > tile_m
         rows_first = has_choice and self.split == "rows"
         return Blocking(self.model, self.tile, threads, prefetch, rows_first)
 
     @cached_property
     def depth(self) -> int:
-        return self.view.blocked_depth.size if self.view.blocked_depth else 1
+        return self.view.blocked_depth.guessed_size if self.view.blocked_depth else 1
 
     @cached_property
     def block_depth(self) -> int:
@@ -254,7 +255,7 @@ class RegisterTiles(CpuRule[Contraction]):
     def _cycles(self, model: TileModel, tile_m: int, tile_n: int) -> float:
         packs = [o for o in model.variant.packable if o.buffer not in self.program.constants]
         packing = sum(map(model.packing_cycles, packs)) if model.must_pack else 0
-        matrices = volume(model.view.batch + model.view.outer_rows)
+        matrices = guessed_volume(model.view.batch + model.view.outer_rows)
         return matrices * model.cycles(tile_m, tile_n) + packing
 
     def _least_cycles(self, model: TileModel) -> float:

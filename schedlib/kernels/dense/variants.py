@@ -10,7 +10,7 @@ from tvm.s_tir.schedule import LoopRV
 
 from schedlib.analysis.contraction import Contraction
 from schedlib.analysis.packed_words import fields_in_a_word
-from schedlib.analysis.stages import Access, volume
+from schedlib.analysis.stages import Access, guessed_volume
 from schedlib.base import marks
 from schedlib.intrinsics.micro_kernels.kernel import PLAIN, MicroKernel
 from schedlib.kernels.dense.packing import Pack
@@ -148,13 +148,13 @@ class DotVariant(Variant):
         return min(sides, key=lambda side: len(side[0]) * side[1]) if tile_m > 1 else sides[0]
 
     def cycles(self, step: float, sums: int) -> float:
-        chip, run = self.cpu.chip, volume(self.view.depth_run)
+        chip, run = self.cpu.chip, guessed_volume(self.view.depth_run)
         steps = -(-run // min(self.lanes, 1 << (run.bit_length() - 1)))
         return self.view.depth / run * (chip.dot_stall * steps * step + sums * chip.fold_cycles)
 
     def unrolling(self, sums: int) -> int:
         """Enough partial sums to hide the latency of a lone one."""
-        return 4 if sums <= 2 and self.view.stage.reduced[-1].size >= 16 * self.lanes else 1
+        return 4 if sums <= 2 and self.view.stage.reduced[-1].guessed_size >= 16 * self.lanes else 1
 
     def add_packs(self, pack: Callable[..., Pack], tile_n: int) -> tuple[list[Pack], list[Pack]]:
         return [pack(operand, self.vector_axis, None) for operand in self.packable], []

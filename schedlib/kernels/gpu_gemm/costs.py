@@ -6,7 +6,7 @@ The constants are reasoned from an H100's rates, and have not been fitted to the
 import math
 
 from schedlib.analysis.contraction import Contraction
-from schedlib.analysis.stages import volume
+from schedlib.analysis.stages import guessed_volume
 from schedlib.kernels.gpu_gemm import limits
 from schedlib.kernels.gpu_gemm.sources import Source
 from schedlib.kernels.gpu_gemm.tiling import Tiling
@@ -30,7 +30,7 @@ _SPILLING = 3
 
 
 def cycles(gemm: Contraction, sources: list[Source], tiling: Tiling) -> float:
-    (batch, rows, columns), (m, n, k) = map(volume, gemm.fused), tiling.block
+    (batch, rows, columns), (m, n, k) = map(guessed_volume, gemm.fused), tiling.block
     blocks = batch * -(-rows // m) * -(-columns // n) * tiling.splits
     each = -(-blocks // tiling.gpu.multiprocessors)
     steps, fetches = -(-gemm.depth // (k * tiling.splits)), [*map(tiling.fetch, sources)]

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from schedlib.analysis.dataflow import Member, row_group
 from schedlib.analysis.reductions import can_share_among_threads, has_known_reducer
-from schedlib.analysis.stages import Access, Axis, Stage, volume
+from schedlib.analysis.stages import Access, Axis, Stage, guessed_volume
 from schedlib.base.errors import DoesNotFit, SchedlibError
 from schedlib.kernels.gpu_streaming.loops import (
     schedule_by_column,
@@ -57,7 +57,7 @@ class BlockPerRow(ThreadPerElement):
         return _in_one_block(ThreadPerElement.match(program, stage), program)
 
     def wanted_threads(self) -> int:
-        length = volume(max((m.stage for m in self.view), key=heaviness).reduced)
+        length = guessed_volume(max((m.stage for m in self.view), key=heaviness).reduced)
         return 32 if length <= 128 else 128 if length <= 2048 else 256
 
     def apply(self) -> None:
@@ -85,9 +85,10 @@ class BlockPerColumns(ThreadPerElement):
     def match(cls, program: Program, stage: Stage) -> list[Member]:
         if not stage.is_reduction or not all(axis.is_static for axis in stage.reduced):
             raise DoesNotFit("it is no reduction of a known length")
-        if volume(stage.reduced) < WARP or len(stage.writes) > 1 or not has_known_reducer(stage):
+        is_short = guessed_volume(stage.reduced) < WARP
+        if is_short or len(stage.writes) > 1 or not has_known_reducer(stage):
             raise DoesNotFit("threads cannot share its reduction")
-        if volume(stage.spatial) > _ENOUGH_THREADS or not _column(stage):
+        if guessed_volume(stage.spatial) > _ENOUGH_THREADS or not _column(stage):
             raise DoesNotFit("it has outputs enough, or reads no neighbours along them")
         return ThreadPerElement.match(program, stage)
 
@@ -100,15 +101,16 @@ class BlockPerColumns(ThreadPerElement):
         assert column is not None
         # Fewer lanes make more blocks, down to one sector of memory for each row.
         sector = SECTOR_BYTES // min(read.element_bytes for read in _largest_reads(stage))
-        lanes = max(min(volume(stage.spatial) // gpu.multiprocessors, WARP) // sector, 1) * sector
+        each = guessed_volume(stage.spatial) // gpu.multiprocessors
+        lanes = max(min(each, WARP) // sector, 1) * sector
         lanes = min(lanes, threads, column.size)
-        slices = min(threads // lanes, volume(stage.reduced) // _LEAST_SLICE)
+        slices = min(threads // lanes, guessed_volume(stage.reduced) // _LEAST_SLICE)
         schedule_by_column(self.program, stage, column, lanes, slices)
 
 
 def _largest_reads(stage: Stage) -> list[Access]:
-    most = max((volume(read.axes) for read in stage.reads), default=0)
-    return [read for read in stage.reads if volume(read.axes) == most]
+    most = max((guessed_volume(read.axes) for read in stage.reads), default=0)
+    return [read for read in stage.reads if guessed_volume(read.axes) == most]
 
 
 def _column(stage: Stage) -> Axis | None:
@@ -119,7 +121,7 @@ def _column(stage: Stage) -> Axis | None:
 
 def _in_one_block(members: list[Member], program: Program) -> list[Member]:
     for stage, axes in ((m.stage, m.axes) for m in members if m.stage.is_reduction):
-        if volume(stage.reduced) < WARP or not can_share_among_threads(stage):
+        if guessed_volume(stage.reduced) < WARP or not can_share_among_threads(stage):
             raise DoesNotFit("threads cannot share its reduction")
         is_contiguous = any(read.stride(stage.reduced[-1]) == 1 for read in _largest_reads(stage))
         if len(stage.spatial) > len(axes) or not is_contiguous:
@@ -127,7 +129,7 @@ def _in_one_block(members: list[Member], program: Program) -> list[Member]:
     held = 0
     for member in members[:-1]:
         within = [axis for axis in member.stage.spatial if axis not in member.axes.values()]
-        held += volume(within) * sum(write.element_bytes for write in member.stage.writes)
+        held += guessed_volume(within) * sum(write.element_bytes for write in member.stage.writes)
         is_static = all(axis.is_static for axis in within)
         if member.stage.outputs & program.params or not is_static or held > _STATIC_SHARED_BYTES:
             raise DoesNotFit("what passes between its stages cannot stay in shared memory")

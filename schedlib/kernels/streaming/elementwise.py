@@ -5,7 +5,7 @@ from tvm.s_tir.schedule import LoopRV
 
 from schedlib.analysis.contraction import innermost_axis
 from schedlib.analysis.ir import static
-from schedlib.analysis.stages import Axis, Stage, volume
+from schedlib.analysis.stages import Axis, Stage, guessed_volume
 from schedlib.schedules import partition, steps
 from schedlib.schedules.epilogue import attach, claim_epilogue
 from schedlib.schedules.program import Program
@@ -81,7 +81,8 @@ def _contiguous_run(stage: Stage) -> list[Axis]:
         longer = [axis, *run]
         if set(longer) & stage.conditioned_axes or not all(a.is_static for a in longer):
             break
-        if volume(run) % 16 == 0 or not all(a.spans(longer) for a in stage.reads + stage.writes):
+        is_one_run = all(access.spans(longer) for access in stage.reads + stage.writes)
+        if guessed_volume(run) % 16 == 0 or not is_one_run:
             break
         run = longer
     return run

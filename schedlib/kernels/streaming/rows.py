@@ -19,7 +19,7 @@ def schedule_rows(
     loops = program.loops(last.stage)
     shared = [loops.pop(axis) for axis in last.axes.values()]
     shared[-1], row_in_step = steps.split(sch, shared[-1], rows)
-    units = [loops.pop(axis) for axis in list(loops) if axis.size == 1 and not axis.is_reduction]
+    units = [loops.pop(a) for a in list(loops) if a.guessed_size == 1 and not a.is_reduction]
     steps.reorder(sch, *units, *shared, row_in_step, *loops.values())
     loops[list(last.axes.values())[-1]] = row_in_step
 

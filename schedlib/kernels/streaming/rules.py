@@ -4,7 +4,7 @@ from functools import cached_property
 
 from schedlib.analysis.contraction import innermost_axis
 from schedlib.analysis.dataflow import Member, row_group
-from schedlib.analysis.stages import Stage, volume
+from schedlib.analysis.stages import Stage, guessed_volume
 from schedlib.base.errors import DoesNotFit
 from schedlib.kernels.streaming.elementwise import schedule_elementwise, schedule_plainly
 from schedlib.kernels.streaming.rows import schedule_rows
@@ -27,8 +27,8 @@ class Streaming(CpuRule[list[Member]]):
 
     def cycles_per_waking(self) -> float:
         chip, stages = self.cpu.chip, [member.stage for member in self.view]
-        traffic = sum(volume(a.axes) * a.element_bytes for s in stages for a in s.reads + s.writes)
-        calls = sum(stage.iterations for stage in stages if stage.is_costly)
+        traffic = sum(access.guessed_bytes for s in stages for access in s.reads + s.writes)
+        calls = sum(stage.guessed_iterations for stage in stages if stage.is_costly)
         return traffic / chip.cache_bandwidth + calls * chip.call_cycles / self.lanes
 
 
@@ -54,7 +54,7 @@ class FusedRows(Streaming):
 
     @cached_property
     def length(self) -> int:
-        return max(volume(member.stage.reduced) for member in self.view)
+        return max(guessed_volume(member.stage.reduced) for member in self.view)
 
     @knob(range(1, 17))
     def vectors(self) -> Sizes:
