@@ -1,4 +1,6 @@
-"""The models behind tests/database/models-1. Never edit them: users' models do not change."""
+"""The models behind tests/database/models-*. Never edit them: users' models do not change."""
+
+import warnings
 
 import numpy as np
 from gpu_cases import FLOAT16, INT8, product
@@ -8,6 +10,7 @@ from tvm.relax.frontend.onnx import from_onnx
 
 import schedlib
 from schedlib import ops
+from schedlib.api import planned
 
 TARGET = "llvm -mtriple=x86_64-linux-gnu -mcpu=x86-64 -num-cores=2"
 
@@ -77,6 +80,65 @@ def cuda_products():
         "float16": product(sizes, types=FLOAT16),
         "awkward": product((37, 50, 75), types=("float16", "float16", "float32")),
     }
+
+
+def regrouped():
+    """It has attention, layouts to keep, phases, a table, Winograd's form and a concatenation."""
+    n = Net(1, 64, 8, 8)
+    x = n("Relu", n("Conv", "x", n.weight(64, 64, 3, 3), pads=[1] * 4))
+    tokens = n("Transpose", n("Reshape", x, [1, 64, 64]), perm=[0, 2, 1])
+    tokens = n("LayerNormalization", tokens, n.weight(64), n.weight(64))
+    scores = n("MatMul", tokens, n("Transpose", tokens, perm=[0, 2, 1]))
+    mixed = n("MatMul", n("Softmax", n("Div", scores, 8.0), axis=-1), tokens)
+    parts = [n("MatMul", mixed, n.weight(64, 16)) for _ in "ab"]
+    image = n("Reshape", n("Concat", *parts, axis=2), [1, 64, 4, 8])
+    grown = n("ConvTranspose", image, n.weight(64, 4, 2, 2), strides=[2, 2])
+    scales = [1.0, 1.0, 2.0, 2.0]
+    return schedlib.from_onnx(n.model(n("Resize", grown, "", scales, mode="linear")))
+
+
+def arrives_quantized():
+    n, rng = Net(1, 8, 6, 6), np.random.default_rng(0)
+
+    def real(x, scale, zero):
+        return n("DequantizeLinear", x, scale, zero)
+
+    def rounded(x, scale):
+        return real(n("QuantizeLinear", x, scale, np.uint8(120)), scale, np.uint8(120))
+
+    def weights(*shape):
+        return real(rng.integers(-99, 99, shape).astype("int8"), 0.002, np.int8(0))
+
+    x = n("Relu", n("Conv", rounded("x", 0.03), weights(16, 8, 3, 3), pads=[1] * 4))
+    return schedlib.from_onnx(
+        n.model(n("MatMul", rounded(n("Flatten", x), 0.05), weights(576, 10)))
+    )
+
+
+def served():
+    """Of any number of rows."""
+    n = Net("rows", 6)
+    return schedlib.from_onnx(n.model(n("Relu", n("MatMul", "x", n.weight(6, 4)))))
+
+
+def loaded_from(mod, path):
+    """What each call makes of a work dir. Knobs count only if they come from a record."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        results = {
+            "load_tuning": schedlib.load_tuning(mod, path),
+            "load_tuning, prepared": schedlib.load_tuning(schedlib.prepare(mod, TARGET), path),
+            "compile": planned(mod, None, path, builds=True).result(),
+        }
+    found = {
+        call: {
+            row.function: f"{row.origin} {row.schedule}; {row.reason}"
+            + (f"; {sorted(row.knobs.items())}" if row.origin == "tuned" else "")
+            for row in schedlib.explain(result)
+        }
+        for call, result in results.items()
+    }
+    return found | {"warnings": sum(w.category is schedlib.SchedlibWarning for w in caught)}
 
 
 MODELS = {"pfp": pfp, "int8": int8, "onnx": onnx}

@@ -1,5 +1,7 @@
 """Work dirs that released versions wrote. They must load, whole, for ever. Never edit them."""
 
+import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,7 @@ from schedlib.database.work_dir import RECORDS, WorkDir
 
 FORMATS = sorted(Path(__file__).parent.glob("format-*"))
 MODELS = Path(__file__).with_name("models-1")
+WITH_FORMS = Path(__file__).with_name("models-2")
 
 
 @pytest.mark.parametrize("path", FORMATS, ids=lambda path: path.name)
@@ -41,13 +44,56 @@ def test_a_released_model_finds_every_tuned_function(name):
     mod, path = released_models.MODELS[name](), MODELS / name
     loaded = schedlib.load_tuning(mod, path, strict=True)
     assert {row.origin for row in schedlib.explain(loaded)} == {"tuned"}
-    if IS_X86:
-        shape = [int(extent) for extent in mod["main"].params[0].ty.shape]
-        x = random_array(np.random.default_rng(0), shape)
-        wanted = run_model(schedlib.prepare(mod, released_models.TARGET), x)
-        for built in (loaded, schedlib.compile(mod, work_dir=path)):
-            for got, expected in zip(run_model(built, x), wanted, strict=True):
-                assert_close(got, expected, 2e-4)
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not IS_X86, reason="the records are for x86")
+@pytest.mark.filterwarnings("ignore:.*opset")
+@pytest.mark.parametrize(
+    ("make", "path"),
+    [
+        *((make, MODELS / name) for name, make in released_models.MODELS.items()),
+        (released_models.regrouped, WITH_FORMS / "regrouped"),
+        (released_models.regrouped, WITH_FORMS / "as-prepared"),
+        (released_models.arrives_quantized, WITH_FORMS / "integers"),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_a_released_models_schedules_are_right(make, path):
+    mod = make()
+    shape = [int(extent) for extent in mod["main"].params[0].ty.shape]
+    x = random_array(np.random.default_rng(0), shape)
+    wanted = run_model(schedlib.prepare(mod, released_models.TARGET), x)
+    for built in (
+        schedlib.load_tuning(mod, path, strict=True),
+        schedlib.compile(mod, work_dir=path),
+    ):
+        for got, expected in zip(run_model(built, x), wanted, strict=True):
+            assert_close(got, expected, 2e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [
+        ("regrouped", released_models.regrouped),
+        pytest.param("as-prepared", released_models.regrouped, marks=pytest.mark.long),
+        pytest.param("stock", released_models.regrouped, marks=pytest.mark.long),
+        ("integers", released_models.arrives_quantized),
+        ("floats", released_models.arrives_quantized),
+    ],
+)
+def test_a_work_dir_that_names_no_form_loads_what_its_release_loaded(name, make):
+    recorded = json.loads((WITH_FORMS / "loaded.json").read_text())[name]
+    assert released_models.loaded_from(make(), WITH_FORMS / name) == recorded
+
+
+@pytest.mark.skipif(not IS_X86 or sys.platform != "linux", reason="it is for Linux on x86")
+def test_a_released_library_still_runs():
+    model = schedlib.load(WITH_FORMS / "served.so")
+    x = random_array(np.random.default_rng(0), (5, 6))
+    assert_close(model.run({"x": x})[0], run_model(released_models.served(), x))
+    with pytest.raises(schedlib.SchedlibError, match="'x'"):
+        model(x.T)
 
 
 @pytest.mark.filterwarnings("ignore:.*opset")
