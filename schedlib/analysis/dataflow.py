@@ -1,10 +1,11 @@
 """Which stages belong together: those to inline, a reduction's epilogue, and stages of one row."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tvm import ir, sym, tirx
+from tvm.s_tir.schedule import SBlockRV, Schedule
 
 from schedlib.analysis.ir import dtype_of, find, same, static
 from schedlib.analysis.reductions import is_contraction, slides
@@ -24,6 +25,15 @@ class Member:
 
 def consumers(stages: Sequence[Stage], producer: Stage) -> list[Stage]:
     return [stage for stage in stages if stage.inputs & producer.outputs]
+
+
+def inline_stages(
+    sch: Schedule, blocks: Mapping[Stage, SBlockRV], params: set[ir.Var]
+) -> list[SBlockRV]:
+    """Put a function in normal form, and return the blocks that are left."""
+    for stage in (inlined := worth_inlining([*blocks], params)):
+        sch.compute_inline(blocks[stage])
+    return [block for stage, block in blocks.items() if stage not in inlined]
 
 
 def worth_inlining(stages: Sequence[Stage], params: set[ir.Var]) -> list[Stage]:

@@ -193,6 +193,13 @@ def read_stages(func: tirx.PrimFunc) -> list[Stage]:
     return stages
 
 
+def stages_if_any(func: tirx.PrimFunc) -> list[Stage]:
+    try:
+        return read_stages(func)
+    except DoesNotFit:
+        return []
+
+
 def check_plain_loop(loop: tirx.For) -> None:
     if loop.kind != tirx.ForKind.SERIAL or loop.annotations:
         raise DoesNotFit("its loops are already scheduled")

@@ -13,7 +13,7 @@ from tvm import ir, relax, s_tir, tirx, topi
 
 from schedlib.analysis.affine import Affine
 from schedlib.analysis.contraction import innermost_axis
-from schedlib.analysis.dataflow import worth_inlining
+from schedlib.analysis.dataflow import inline_stages
 from schedlib.analysis.edits import with_buffer_moved
 from schedlib.analysis.ir import dtype_of, op_name, prim_funcs, same, static
 from schedlib.analysis.reductions import slides
@@ -37,7 +37,7 @@ def _rewrite(mod: ir.IRModule, _: Context) -> Rewrite | None:
     functions = prim_funcs(mod)
     stages = {name: own for name, func in functions.items() if (own := open_stages(func))}
     turning = {name for name, own in stages.items() if _may_turn(own)}
-    kernel_of = cache(lambda name: Kernel(functions[name]))
+    callee_of = cache(lambda name: Callee(functions[name]))
     offers: dict[ir.Expr, Offer] = {}
     is_changed = False
 
@@ -53,7 +53,7 @@ def _rewrite(mod: ir.IRModule, _: Context) -> Rewrite | None:
             if (given or name in turning) and functions[name].params[-1] in stages[name][
                 -1
             ].outputs:
-                result, offer = _called(graph, call, kernel_of(name), given)
+                result, offer = _called(graph, call, callee_of(name), given)
         if offer and _is_in_order(offer.order, shape):
             result = graph.emit(graph.reshape(offer.tensor, shape))
         elif offer and isinstance(graph.binding, relax.DataflowVar):
@@ -68,15 +68,13 @@ def _rewrite(mod: ir.IRModule, _: Context) -> Rewrite | None:
 LAYOUTS = Form("layouts", "the layouts that its tensors lie in", Level.CALLS, _rewrite)
 
 
-class Kernel:
+class Callee:
     """A function of one output, as its schedule will read it."""
 
     def __init__(self, func: tirx.PrimFunc):
-        sch, stages = s_tir.Schedule(with_provable_cover(func)), read_stages(func)
-        root = sch.get_sblock(func.body.block.name_hint)
-        blocks = dict(zip(stages, sch.get_child_blocks(root), strict=True))
-        for stage in worth_inlining(stages, set(func.params)):
-            sch.compute_inline(blocks[stage])
+        sch = s_tir.Schedule(with_provable_cover(func))
+        blocks = sch.get_child_blocks(sch.get_sblock(func.body.block.name_hint))
+        inline_stages(sch, dict(zip(read_stages(func), blocks, strict=True)), set(func.params))
         self.func = sch.mod["main"].without_attr("global_symbol")
         self.stages = read_stages(self.func)
         self.last = self.stages[-1]
@@ -142,33 +140,33 @@ class Kernel:
 
 
 def _called(
-    graph: Graph, call: Any, kernel: Kernel, offers: dict[int, Offer]
+    graph: Graph, call: Any, callee: Callee, offers: dict[int, Offer]
 ) -> tuple[ir.Expr | None, Offer | None]:
     """A better way to get a call's result, and that result in another layout."""
     operands, shape = list(call.args[1].fields), shape_of(call) or []
     plain = tuple(range(len(shape)))
-    if moved := kernel.transposition():
+    if moved := callee.transposition():
         source = offers.get(moved[0], Offer(operands[moved[0]], plain))
         offer = Offer(source.tensor, tuple(moved[1][d] for d in source.order))
         return _in_order(graph, offer) if offers else None, offer
 
     def on(chosen: dict[int, Offer], order: Order) -> ir.Expr:
         orders = [(position, offer.order) for position, offer in chosen.items()]
-        func = kernel.variant((*orders, (len(operands), order)))
-        callee = graph.builder.add_func(func, f"{call.args[0].name_hint}_turned")
+        func = callee.variant((*orders, (len(operands), order)))
+        turned = graph.builder.add_func(func, f"{call.args[0].name_hint}_turned")
         given = [chosen[i].tensor if i in chosen else x for i, x in enumerate(operands)]
         return relax.call_tir(
-            callee, given, relax.TensorType([shape[d] for d in order], call.ty.dtype)
+            turned, given, relax.TensorType([shape[d] for d in order], call.ty.dtype)
         )
 
-    if along := kernel.leading_axis(offers):
-        (last,) = kernel.last.writes[0].dimensions(along)
+    if along := callee.leading_axis(offers):
+        (last,) = callee.last.writes[0].dimensions(along)
         order = (*(d for d in plain if d != last), last)
-        offer = Offer(graph.emit(on(kernel.suited(offers, along), order)), order)
+        offer = Offer(graph.emit(on(callee.suited(offers, along), order)), order)
         # Nothing heavy is computed twice, once for each layout.
-        is_heavy = any(stage.is_reduction for stage in kernel.stages)
+        is_heavy = any(stage.is_reduction for stage in callee.stages)
         return _in_order(graph, offer) if is_heavy else None, offer
-    return on(chosen, plain) if (chosen := kernel.suited(offers, None)) else None, None
+    return on(chosen, plain) if (chosen := callee.suited(offers, None)) else None, None
 
 
 def _reshaped(graph: Graph, offer: Offer, old: Any, new: Any) -> Offer | None:

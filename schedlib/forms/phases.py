@@ -11,7 +11,7 @@ one tap more than the rest, and each such band of phases is a convolution of its
 
 import math
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import reduce
 from itertools import product
 from typing import Any
 
@@ -33,8 +33,8 @@ from schedlib.analysis.ir import (
 from schedlib.analysis.reductions import product_types
 from schedlib.analysis.stages import Stage
 from schedlib.graph.form import Context, Form, Level, Rewrite
-from schedlib.graph.regions import is_plain_call, open_stages
-from schedlib.graph.rewriter import Graph, rewrite_graph
+from schedlib.graph.regions import open_stages, with_calls_replaced
+from schedlib.graph.rewriter import Graph
 
 
 @dataclass(frozen=True)
@@ -87,32 +87,28 @@ class Transposed:
 
 
 def _rewrite(mod: ir.IRModule, _: Context) -> Rewrite | None:
-    @cache
-    def rewritten(name: str) -> Any:
-        conv = _find_transposed(mod[name])
-        return conv and (conv, *_by_phases(mod[name], conv))
+    def plan(func: Any) -> Any:
+        return (conv := _find_transposed(func)) and (conv, *_by_phases(func, conv))
 
-    def split(graph: Graph, call: Any) -> ir.Expr | None:
-        if not is_plain_call(call) or not (found := rewritten(name := call.args[0].name_hint)):
-            return None
-        (conv, func, position), operands = found, list(call.args[1].fields)
-        operands[position : position + 1] = [
-            graph.builder.emit_te(
-                lambda w, bands=bands: _weights(conv, bands, w),
-                operands[position],
-                primfunc_name_hint="phases",
-            )
-            for bands in conv.bands
-        ]
-        callee = graph.builder.add_func(func, f"{name}_by_phases")
-        return relax.call_tir(callee, operands, call.ty)
-
-    if not any(rewritten(variable.name_hint) for variable in mod.get_global_vars()):
-        return None
-    return Rewrite(relax.transform.FoldConstant()(rewrite_graph(mod, split)))
+    changed = with_calls_replaced(mod, plan, _call_by_phases)
+    return None if changed is None else Rewrite(relax.transform.FoldConstant()(changed))
 
 
 PHASES = Form("phases", "the form by phases", Level.CALLS, _rewrite)
+
+
+def _call_by_phases(graph: Graph, call: ir.Call, plan: Any) -> ir.Expr:
+    (conv, func, position), operands = plan, list(call.args[1].fields)
+    operands[position : position + 1] = [
+        graph.builder.emit_te(
+            lambda w, bands=bands: _weights(conv, bands, w),
+            operands[position],
+            primfunc_name_hint="phases",
+        )
+        for bands in conv.bands
+    ]
+    callee = graph.builder.add_func(func, f"{call.args[0].name_hint}_by_phases")
+    return relax.call_tir(callee, operands, call.ty)
 
 
 def _find_transposed(func: Any) -> Transposed | None:

@@ -1,6 +1,5 @@
 """A resize whose source places and weights are worked out once for each row and each column."""
 
-from functools import cache
 from typing import Any
 
 from tvm import ir, relax, s_tir, te, tirx
@@ -11,29 +10,25 @@ from schedlib.analysis.effects import OPERATIONS, may_trap
 from schedlib.analysis.ir import dtype_of, find, is_float, variables
 from schedlib.analysis.stages import Stage
 from schedlib.graph.form import Context, Form, Level, Rewrite
-from schedlib.graph.regions import is_plain_call, open_stages
-from schedlib.graph.rewriter import Graph, rewrite_graph
+from schedlib.graph.regions import open_stages, with_calls_replaced
+from schedlib.graph.rewriter import Graph
 
 
 def _rewrite(mod: ir.IRModule, _: Context) -> Rewrite | None:
     """Each table is a call of its own, which is then folded into a constant."""
-    tabulated = cache(lambda name: _with_tables(mod[name]))
-
-    def call_with_tables(graph: Graph, call: Any) -> ir.Expr | None:
-        if not is_plain_call(call) or not isinstance(call.ty, relax.TensorType):
-            return None
-        if not (found := tabulated(name := call.args[0].name_hint)):
-            return None
-        operands, tables = list(call.args[1].fields), [_emit_table(graph, *t) for t in found[1]]
-        callee = graph.builder.add_func(found[0], f"{name}_by_tables")
-        return relax.call_tir(callee, [*operands, *tables], call.ty)
-
-    if not any(tabulated(variable.name_hint) for variable in mod.get_global_vars()):
-        return None
-    return Rewrite(relax.transform.FoldConstant()(rewrite_graph(mod, call_with_tables)))
+    changed = with_calls_replaced(mod, _with_tables, _call_with_tables)
+    return None if changed is None else Rewrite(relax.transform.FoldConstant()(changed))
 
 
 TABLES = Form("tables", "the form by tables", Level.CALLS, _rewrite)
+
+
+def _call_with_tables(graph: Graph, call: ir.Call, found: Any) -> ir.Expr | None:
+    if not isinstance(call.ty, relax.TensorType):
+        return None
+    tables = [_emit_table(graph, *table) for table in found[1]]
+    callee = graph.builder.add_func(found[0], f"{call.args[0].name_hint}_by_tables")
+    return relax.call_tir(callee, [*call.args[1].fields, *tables], call.ty)
 
 
 def _with_tables(func: Any) -> tuple[tirx.PrimFunc, list[tuple[ir.Expr, ir.Var, ir.Expr]]] | None:

@@ -3,29 +3,25 @@
 A product would otherwise end each sequence on a ragged tile. Reshapes are views, so this is free.
 """
 
-from functools import cache
 from typing import Any
 
 from tvm import ir, relax, tirx
 from tvm.s_tir import renew_defs
 
 from schedlib.analysis.edits import constant_like, rewrite, substitute
-from schedlib.analysis.ir import is_scheduled, op_name, same, variables
+from schedlib.analysis.ir import same, variables
 from schedlib.analysis.reductions import is_contraction
-from schedlib.analysis.stages import Stage, read_stages
+from schedlib.analysis.stages import Stage
 from schedlib.base import ffi
-from schedlib.base.errors import DoesNotFit
-from schedlib.graph.rewriter import Graph, rewrite_graph, shape_of
+from schedlib.graph.regions import open_stages, with_calls_replaced
+from schedlib.graph.rewriter import Graph, shape_of
 
 
 def join_batches(mod: ir.IRModule) -> ir.IRModule:
-    batched = cache(lambda name: _batched_parameters(mod[name]))
     single: dict[str, ir.GlobalVar] = {}
 
-    def join(graph: Graph, call: Any) -> ir.Expr | None:
-        if op_name(call) != "call_tir" or len(call.args) > 2 or (shape := shape_of(call)) is None:
-            return None
-        if not isinstance(call.args[1], ir.Tuple) or not (which := batched(call.args[0].name_hint)):
+    def join(graph: Graph, call: ir.Call, which: set[int]) -> ir.Expr | None:
+        if (shape := shape_of(call)) is None:
             return None
 
         def joined(extents: list[ir.Expr]) -> list[Any]:
@@ -46,10 +42,9 @@ def join_batches(mod: ir.IRModule) -> ir.IRModule:
             relax.op.reshape(graph.emit(relax.call_tir(single[name], operands, result)), shape)
         )
 
-    names = [variable.name_hint for variable in mod.get_global_vars()]
-    if not any(map(batched, names)):
+    if (changed := with_calls_replaced(mod, _batched_parameters, join)) is None:
         return mod
-    return _renamed(relax.transform.DeadCodeElimination()(rewrite_graph(mod, join)), single)
+    return _renamed(relax.transform.DeadCodeElimination()(changed), single)
 
 
 def _renamed(mod: ir.IRModule, successors: dict[str, ir.GlobalVar]) -> ir.IRModule:
@@ -70,25 +65,21 @@ def _renamed(mod: ir.IRModule, successors: dict[str, ir.GlobalVar]) -> ir.IRModu
 
 def _batched_parameters(func: Any) -> set[int]:
     """Those that begin with the output's two open extents, if each such row is computed alone."""
-    if not isinstance(func, tirx.PrimFunc) or is_scheduled(func) or "global_symbol" in func.attrs:
+    if not isinstance(func, tirx.PrimFunc) or not func.params:
         return set()
-    if not func.params or not all(map(tirx.is_buffer_var, func.params)):
+    if not all(map(tirx.is_buffer_var, func.params)):
         return set()
     rows = list(func.params[-1].ty.shape)[:2]
     if len(variables(rows)) != 2 or not all(isinstance(extent, ir.Var) for extent in rows):
         return set()
-    try:
-        stages = read_stages(func)
-    except DoesNotFit:
+    if not any(map(is_contraction, stages := open_stages(func))):
         return set()
     batched = {
         buffer
         for buffer in (*func.params, *func.body.block.alloc_buffers)
         if same(list(buffer.ty.shape)[:2], rows)
     }
-    if not any(map(is_contraction, stages)) or not all(
-        _keeps_to_rows(s, batched, rows) for s in stages
-    ):
+    if not all(_keeps_to_rows(stage, batched, rows) for stage in stages):
         return set()
     return {position for position, param in enumerate(func.params) if param in batched}
 

@@ -4,9 +4,8 @@ from tvm import ir, relax, tirx
 
 from schedlib.analysis.ir import is_scheduled, prim_funcs, variables
 from schedlib.analysis.reductions import is_contraction
-from schedlib.analysis.stages import Stage, read_stages
+from schedlib.analysis.stages import Stage, stages_if_any
 from schedlib.base import marks
-from schedlib.base.errors import DoesNotFit
 from schedlib.graph.ordering import casts_first
 
 # Relax's OpPatternKind.
@@ -32,11 +31,7 @@ def _pattern(func: tirx.PrimFunc) -> int | None:
     """None leaves the choice to TVM."""
     if is_scheduled(func) or _takes_a_lone_size(func):
         return marks.OPAQUE_PATTERN
-    try:
-        stages = read_stages(func)
-    except DoesNotFit:
-        return None
-    reductions = [stage for stage in stages if stage.is_reduction]
+    reductions = [stage for stage in stages_if_any(func) if stage.is_reduction]
     if any(map(is_contraction, reductions)):
         return _TAKES_EPILOGUE
     # TVM ends a kernel at each reduction, which cuts a layer norm into four. Rows need no cut.

@@ -7,8 +7,7 @@ from tvm import ir, relax, te, tirx
 
 from schedlib.analysis.edits import rewrite
 from schedlib.analysis.ir import find, op_name, same, variables
-from schedlib.analysis.stages import read_stages
-from schedlib.base.errors import DoesNotFit
+from schedlib.analysis.stages import stages_if_any
 from schedlib.graph.rewriter import Graph
 
 # The same operator on other operands.
@@ -18,14 +17,11 @@ Again: TypeAlias = Callable[[list[ir.Expr]], ir.Expr]
 def lifted_elementwise(graph: Graph, call: ir.Call) -> Again | None:
     """For a `call_tir` whose every operand is a scalar, or is read at the place being written."""
     name, func = call.args[0].name_hint, graph.mod[call.args[0]]
-    if not isinstance(func, tirx.PrimFunc) or len(call.args) > 2:
+    stages = stages_if_any(func) if isinstance(func, tirx.PrimFunc) else []
+    if len(stages) != 1 or len(call.args) > 2:
         return None
-    try:
-        stage, *others = read_stages(func)
-    except DoesNotFit:
-        return None
-    store = stage.block.body
-    if others or stage.is_reduction or not isinstance(store, tirx.BufferStore):
+    stage, store = stages[0], stages[0].block.body
+    if stage.is_reduction or not isinstance(store, tirx.BufferStore):
         return None
     *inputs, output = func.params
     for read in stage.reads:

@@ -1,7 +1,7 @@
 """A prepared graph as a list of steps, and merging some of them into one function."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -10,10 +10,9 @@ from tvm import ir, relax, s_tir, te, tirx
 
 from schedlib.analysis.edits import in_root_block, rewrite, sequence, substitute, with_parts
 from schedlib.analysis.ir import dtype_of, find, is_scheduled, op_name
-from schedlib.analysis.stages import Stage, read_stages
-from schedlib.base.errors import DoesNotFit
+from schedlib.analysis.stages import Stage, stages_if_any
 from schedlib.graph.reshapes import source_index
-from schedlib.graph.rewriter import constant
+from schedlib.graph.rewriter import Graph, constant, rewrite_graph
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,10 +68,22 @@ def open_stages(func: Any) -> list[Stage]:
     """Empty if others may call the function, or it is not ours to change."""
     if not isinstance(func, tirx.PrimFunc) or is_scheduled(func) or "global_symbol" in func.attrs:
         return []
-    try:
-        return read_stages(func)
-    except DoesNotFit:
-        return []
+    return stages_if_any(func)
+
+
+def with_calls_replaced(
+    mod: ir.IRModule,
+    plan: Callable[[Any], Any],
+    replace: Callable[[Graph, ir.Call, Any], ir.Expr | None],
+) -> ir.IRModule | None:
+    """Each call of a function for which there is a `plan`. None if there is no such function."""
+    plans = {variable.name_hint: plan(func) for variable, func in mod.functions_items()}
+
+    def visit(graph: Graph, call: Any) -> ir.Expr | None:
+        found = is_plain_call(call) and plans[call.args[0].name_hint]
+        return replace(graph, call, found) if found else None
+
+    return rewrite_graph(mod, visit) if any(plans.values()) else None
 
 
 def merged(mod: ir.IRModule, region: Sequence[Step]) -> tuple[tirx.PrimFunc, list[ir.Expr]]:

@@ -7,7 +7,7 @@ from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 from tvm.target import Target
 
-from schedlib.analysis.dataflow import Member, consumers, epilogue_of, is_one_store, worth_inlining
+from schedlib.analysis.dataflow import Member, consumers, epilogue_of, inline_stages, is_one_store
 from schedlib.analysis.reductions import is_contraction
 from schedlib.analysis.stages import Access, Axis, Stage, read_stage, read_stages
 from schedlib.base import marks
@@ -28,10 +28,7 @@ class Program:
 
     def inline(self) -> None:
         """Put the function in normal form, by inlining what is not worth storing."""
-        if inlined := worth_inlining(self.stages, self.params):
-            for stage in inlined:
-                self.sch.compute_inline(self.blocks[stage])
-            kept = [block for stage, block in self.blocks.items() if stage not in inlined]
+        if len(kept := inline_stages(self.sch, self.blocks, self.params)) < len(self.blocks):
             self.stages = read_stages(function_of(self.sch))
             self.blocks = dict(zip(self.stages, kept, strict=True))
             self.pending = list(self.stages)

@@ -8,8 +8,7 @@ import numpy as np
 from tvm import tirx
 
 from schedlib.analysis.reductions import is_contraction, multiplications
-from schedlib.analysis.stages import read_stages
-from schedlib.base.errors import DoesNotFit
+from schedlib.analysis.stages import stages_if_any
 from schedlib.pipeline.forms import is_taken
 from schedlib.tuning.evidence import Gain
 from schedlib.tuning.racing import TURNS_TO_WIN
@@ -99,14 +98,10 @@ class Contest:
 
 
 def _multiply_adds(func: tirx.PrimFunc, sizes: Sizes) -> int:
-    try:
-        stages = [s for s in read_stages(func) if is_contraction(s)]
-    except DoesNotFit:
-        return 0
     return sum(
         multiplications(stage) * math.prod(evaluate(axis.extent, sizes) for axis in stage.axes)
-        for stage in stages
-        if stage.writes[0].dtype == "float32"
+        for stage in stages_if_any(func)
+        if is_contraction(stage) and stage.writes[0].dtype == "float32"
     )
 
 

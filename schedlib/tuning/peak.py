@@ -32,7 +32,5 @@ def measure_peak(harness: Harness, target: Target) -> float:
         raise library
     replay = ReplayWriter().alone({"peak": Subject.of(func)}, [{}], 0)
     arguments = ([[("peak", library)]], _SECONDS, False)
-    ((_, result),) = harness.runner.run([Run(None, replay, race, arguments, _TIMEOUT)])
-    if isinstance(result, CallFailed):
-        raise result
+    result = harness.run(Run(None, replay, race, arguments, _TIMEOUT))
     return float(cpu.cores * _ROWS * _DEPTH * width / result.times[0][0].min())
