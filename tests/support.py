@@ -6,6 +6,7 @@ import platform
 import socket
 
 import numpy as np
+import pytest
 import tvm
 from tvm import ir, relax, te
 
@@ -27,6 +28,12 @@ TARGETS = [HOST] + [
 
 def seeds(count):
     return range(count * SCALE)
+
+
+def long_after(count, cases):
+    """The first few cases are for `make test`, and the rest for `make test-long`."""
+    rest = [case if isinstance(case, tuple) else (case,) for case in list(cases)[count:]]
+    return [*list(cases)[:count], *(pytest.param(*case, marks=pytest.mark.long) for case in rest)]
 
 
 def pick(rng, options):

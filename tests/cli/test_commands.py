@@ -107,6 +107,7 @@ def test_demo(schedlib):
         assert part in output
 
 
+@pytest.mark.long
 def test_the_quantizers_modes(schedlib, model):
     np.savez("data.npz", x=np.random.default_rng(0).standard_normal((2, 30), np.float32))
     weights = ("--quantize", "weights", "--nbit-weight", 4, "--group-size", 16)

@@ -77,6 +77,7 @@ def test_verify_and_tune_catch_a_wrong_form_over_several_calls(monkeypatch, tmp_
     assert (forms_of(two_products(40), path), forms_of(two_products(40))) == ([], ["merged"])
 
 
+@pytest.mark.long
 def test_a_sound_one_is_verified_checked_once_and_loaded(monkeypatch, tmp_path):
     monkeypatch.setitem(FORMS, "merged", extensions.MERGED)
     mod = two_products()

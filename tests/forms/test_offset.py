@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import IS_X86, check, conv_3x3, int8_matmul, random_inputs
+from support import IS_X86, check, conv_3x3, int8_matmul, long_after, random_inputs
 
 import schedlib
 from schedlib.base.options import Options
@@ -13,11 +13,14 @@ VNNI = schedlib.resolve_target("llvm -mtriple=x86_64-linux-gnu -mcpu=icelake-ser
 @pytest.mark.skipif(not IS_X86, reason="the schedule is for x86")
 @pytest.mark.parametrize(
     "make",
-    [
-        lambda: int8_matmul(37, 50, 71),
-        lambda: int8_matmul(48, 33, 64, transposed=True),
-        lambda: conv_3x3(18, 38),
-    ],
+    long_after(
+        2,
+        [
+            lambda: int8_matmul(37, 50, 71),
+            lambda: int8_matmul(48, 33, 64, transposed=True),
+            lambda: conv_3x3(18, 38),
+        ],
+    ),
 )
 def test_signed_inputs_reach_vpdpbusd_and_stay_exact(make):
     func, reference = make()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tvm
 from onnx_models import Net, reference
-from support import HOST, TARGETS, assert_close, pick, random_array, run_model, seeds
+from support import HOST, TARGETS, assert_close, long_after, pick, random_array, run_model, seeds
 from tvm.relax.frontend.onnx import from_onnx
 
 import schedlib
@@ -34,7 +34,7 @@ def convolution(shape=(1, 8, 9, 10), outs=16, window=(3, 3), **attributes):
     return n.model(n("Relu", n("Conv", "x", weights, n.weight(outs), **attributes)))
 
 
-@pytest.mark.parametrize("seed", seeds(8))
+@pytest.mark.parametrize("seed", long_after(4, seeds(8)))
 def test_awkward_shapes_agree_with_onnx_runtime(always, seed):
     rng = np.random.default_rng(seed)
     shape = [int(rng.integers(*span)) for span in [(1, 4), (2, 40), (4, 16), (4, 16)]]
@@ -91,6 +91,7 @@ def test_it_is_chosen_where_it_pays_and_can_be_turned_off():
     assert not converted(thin)[1]
 
 
+@pytest.mark.long
 def test_the_faster_measured_form_is_compiled(always, tmp_path, capsys):
     model, x = convolution(), random_array(RNG, (1, 8, 9, 10))
     mod = from_onnx(model)
@@ -114,7 +115,7 @@ def test_the_faster_measured_form_is_compiled(always, tmp_path, capsys):
         assert_close(run_model(result, x), reference(model, x)[0])
 
 
-@pytest.mark.parametrize("seed", seeds(4))
+@pytest.mark.parametrize("seed", long_after(2, seeds(4)))
 def test_in_blocks_with_odd_edges_and_a_residual(always, seed):
     rng, target = np.random.default_rng(seed), TARGETS[seed % len(TARGETS)]
     n = Net(1 + seed % 2, pick(rng, [3, 16, 21]), 35 + seed // 2, 37 + seed % 2)

@@ -8,7 +8,7 @@ import tvm
 from grouped_cases import model_of, random_weights
 from onnx import helper
 from onnx_models import one_node, peer
-from support import HOST, TARGETS, pick, random_dense_knobs, run_model, seeds
+from support import HOST, TARGETS, long_after, pick, random_dense_knobs, run_model, seeds
 from tvm import tirx
 
 import schedlib
@@ -25,7 +25,7 @@ def on_the_int8_grid(rng, rows, depth):
     )
 
 
-@pytest.mark.parametrize("seed", seeds(10))
+@pytest.mark.parametrize("seed", long_after(3, seeds(10)))
 def test_awkward_shapes_and_knobs(seed):
     rng, rounds_inputs = np.random.default_rng(seed), seed % 2
     rows, depth, columns = (

@@ -10,6 +10,7 @@ from support import (
     TARGETS,
     check,
     half_matmul,
+    long_after,
     pick,
     random_dense_knobs,
     run_model,
@@ -70,7 +71,8 @@ def test_a_relax_product_is_rounded_only_once(dtype):
 
 
 @pytest.mark.parametrize(
-    ("make", "has_instruction"), [(cnn, True), (transformer, True), (transformer, False)]
+    ("make", "has_instruction"),
+    long_after(1, [(cnn, True), (transformer, True), (transformer, False)]),
 )
 def test_precision_rounds_a_float32_models_operands(make, has_instruction, monkeypatch):
     monkeypatch.setattr("schedlib.graph.multiplies_bfloat16", lambda _: has_instruction)

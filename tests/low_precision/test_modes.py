@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tvm
 from onnx_models import Net
-from support import run_model
+from support import long_after, run_model
 from tvm import relax, tirx
 
 import schedlib
@@ -53,12 +53,15 @@ def named_layers():
 
 @pytest.mark.parametrize(
     ("settings", "floor", "share"),
-    [
-        ({"mode": "dynamic"}, 36, 0.27),
-        ({"mode": "dynamic", "use_unsigned": False, "per_channel": False}, 32, 0.27),
-        ({"mode": "weights"}, 38, 0.3),
-        ({"mode": "weights", "nbit_weight": 4, "round_inputs": True}, 18, 0.17),
-    ],
+    long_after(
+        1,
+        [
+            ({"mode": "dynamic"}, 36, 0.27),
+            ({"mode": "dynamic", "use_unsigned": False, "per_channel": False}, 32, 0.27),
+            ({"mode": "weights"}, 38, 0.3),
+            ({"mode": "weights", "nbit_weight": 4, "round_inputs": True}, 18, 0.17),
+        ],
+    ),
 )
 def test_a_lookup_and_a_product_with_no_calibration(settings, floor, share):
     table, w = normal(30, 96) * np.float32(10.0 ** RANDOM.integers(-3, 3, (30, 1))), normal(96, 500)
@@ -87,7 +90,7 @@ def test_smoothing_rescues_outlier_channels():
     assert plain < 20 and smooth > 35
 
 
-@pytest.mark.parametrize("mode", ["static", "dynamic"])
+@pytest.mark.parametrize("mode", long_after(1, ["static", "dynamic"]))
 def test_layers_are_named_and_skipped_as_the_model_names_them(mode):
     mod, data = named_layers(), [normal(9, 64)]
     layers = report(schedlib.quantize(mod, data, QConfig(mode=mode)), mod, data)

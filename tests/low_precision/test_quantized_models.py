@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx_models import one_node, peer, statically_quantized, transformer
 from onnxruntime import quantization
-from support import HOST, pick, run_model, seeds
+from support import HOST, long_after, pick, run_model, seeds
 
 import schedlib
 from schedlib.analysis.ir import prim_funcs
@@ -75,7 +75,7 @@ def test_integer_matmuls_are_exact_over_the_whole_range(types, input_type):
 
 @pytest.mark.parametrize(
     ("style", "activations", "input_type"),
-    [("QDQ", U8, None), ("QDQ", S8, "uint8"), ("QOperator", U8, "int8")],
+    long_after(1, [("QDQ", U8, None), ("QDQ", S8, "uint8"), ("QOperator", U8, "int8")]),
     indirect=["input_type"],
 )
 def test_a_statically_quantized_network_runs_in_bytes(tmp_path, style, activations, input_type):

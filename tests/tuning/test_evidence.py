@@ -122,6 +122,7 @@ def tune(monkeypatch, tmp_path):
 EVEN, FOUR_WINS = {2: 1, 4: 1, 8: 1}, {2: 1, 4: 0.5, 8: 0.9}
 
 
+@pytest.mark.long
 def test_a_search_that_is_cut_short_changes_nothing_until_it_is_confirmed(tune, capsys):
     assert tune(FOUR_WINS, OutOfTime) == 2
     assert "Nothing was surely faster" in capsys.readouterr().err

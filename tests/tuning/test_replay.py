@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tvm
 from onnx_models import Net, reference
-from support import HOST, assert_close, check, matmul, module, random_array, run_model
+from support import HOST, assert_close, check, long_after, matmul, module, random_array, run_model
 from tvm import relax, te, topi
 from tvm.relax.frontend.onnx import from_onnx
 
@@ -122,7 +122,7 @@ def test_every_record_of_a_symbolic_model_is_right_at_any_size(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "knobs", [{}, {"variant": "transposed"}, {"variant": "dot", "packed": True}]
+    "knobs", long_after(1, [{}, {"variant": "transposed"}, {"variant": "dot", "packed": True}])
 )
 def test_a_symbolic_record_serves_a_twin_with_other_symbols(tmp_path, knobs):
     def twin():

@@ -47,6 +47,7 @@ def test_wrong_and_crashing_functions_are_named(registry):
     assert "fine" not in str(error.value)
 
 
+@pytest.mark.long
 def test_a_fault_at_one_size_or_on_given_data_is_found(monkeypatch):
     x = te.placeholder((n := tirx.Var("n", "int64"),), name="x")
     func = te.create_prim_func([x, te.compute((n,), lambda i: x[i] * 2)])
@@ -108,6 +109,7 @@ def test_a_default_that_failed_in_a_final_stays_out_even_after_pruning(tmp_path)
     check(loaded, [a, b], np.float64(a) @ b)
 
 
+@pytest.mark.long
 def test_a_tuple_valued_function_is_tuned_and_found_again(tmp_path):
     from support import check_against
 
