@@ -3,6 +3,7 @@
 import argparse
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -62,6 +63,23 @@ def dense(shape, target):
     times = time_in_turns(rivals, 3, 0.03)
     row = {"shape": f"{m}×{n}×{k} {layout}", "int8 GOPS": 2e-9 * m * n * k / median(times["int8"])}
     return row | {name: speed_ratio(times, name, "float32") for name in list(rivals)[1:]}
+
+
+def without_a_target(shape, work_dir):
+    """Each call's speed with no target, over its speed with this machine's. Both build for it."""
+    func, target = common.matmul(*shape, ("int8", "int8", "int32")), schedlib.resolve_target()
+    tuned = schedlib.tune(func, work_dir=work_dir, max_trials=4, progress=False)
+    loaded = schedlib.load_tuning(func, work_dir, target=target)
+    pairs = {
+        "apply_schedule": [schedlib.apply_schedule(func, target=t) for t in (None, target)],
+        "tune": [tuned, loaded],
+        "load_tuning": [schedlib.load_tuning(func, work_dir), loaded],
+    }
+    tensors, row = common.random_tensors(func), {"shape": "{}×{}×{} {}".format(*shape)}
+    for call, mods in pairs.items():
+        runs = [partial(tvm.compile(mod, target)["main"], *tensors) for mod in mods]
+        row[call] = speed_ratio(common.in_short_turns(dict(enumerate(runs)), 0.5), 0, 1)
+    return row
 
 
 def crops(photographs, count, random):
@@ -160,8 +178,12 @@ def lenet():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["dense", "models"])
-    if parser.parse_args().part == "dense":
+    parser.add_argument("part", choices=["dense", "no_target", "models"])
+    if (part := parser.parse_args().part) == "no_target":
+        with tempfile.TemporaryDirectory() as folder:
+            rows = [without_a_target(shape, folder) for shape in common.DENSE_SHAPES[1::3]]
+        common.report("int8-no-target", rows, list(rows[0])[1:])
+    elif part == "dense":
         rows = [dense(shape, schedlib.resolve_target()) for shape in common.DENSE_SHAPES]
         common.report("int8-dense", rows, list(rows[0])[2:])
     else:
