@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tvm import ir, sym, tirx
 from tvm.s_tir.schedule import SBlockRV, Schedule
 
-from schedlib.analysis.ir import dtype_of, find, same, static
+from schedlib.analysis.ir import dtype_of, find, same_number, variables
 from schedlib.analysis.reductions import is_contraction, slides
 from schedlib.analysis.stages import Access, Axis, Stage
 
@@ -123,7 +123,7 @@ def is_one_store(stage: Stage) -> bool:
         return False
     # TVM inlines a store only if its indices are its block's variables.
     indexed = {index for index in body.indices if isinstance(index, ir.Var)}
-    free = {axis.var for axis in stage.axes} & set(find(body.value, ir.Var))
+    free = {axis.var for axis in stage.axes} & variables(body.value)
     return len(indexed) == len(body.indices) and free <= indexed
 
 
@@ -163,7 +163,7 @@ def _aligned_axes(members: Sequence[Member], stage: Stage) -> dict[Axis, Axis] |
     for member, write, read in pairs:
         for shared, own in member.axes.items():
             axis = _axis_at(stage, read, write.dimensions(own)[0])
-            if axis is None or not _same_extent(axis, shared):
+            if axis is None or not same_number(axis.extent, shared.extent):
                 return None
             if found.setdefault(shared, axis) is not axis:
                 return None
@@ -177,7 +177,7 @@ def _producer_axes(user: Member, producer: Stage) -> dict[Axis, Axis] | None:
     for shared, own in user.axes.items():
         dimension = read.plain_dimension(own) if read else None
         axis = None if dimension is None else _axis_at(producer, write, dimension)
-        if axis is None or not _same_extent(axis, shared):
+        if axis is None or not same_number(axis.extent, shared.extent):
             return None
         axes[shared] = axis
     return axes
@@ -185,9 +185,3 @@ def _producer_axes(user: Member, producer: Stage) -> dict[Axis, Axis] | None:
 
 def _axis_at(stage: Stage, access: Access, dimension: int) -> Axis | None:
     return next((a for a in stage.spatial if access.indices[dimension].same_as(a.var)), None)
-
-
-def _same_extent(left: Axis, right: Axis) -> bool:
-    if left.is_static:
-        return static(right.extent) == left.size
-    return same(left.extent, right.extent)

@@ -1,6 +1,6 @@
 """Making TIR, and changed copies of it, in ways that this version of TVM does not expose."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import tvm_ffi
@@ -68,7 +68,7 @@ def constant_like(expr: ir.Expr, value: float) -> ir.Expr:
     return tirx.const(value, dtype_of(expr))
 
 
-def sequence(stmts: list[tirx.Stmt]) -> tirx.Stmt:
+def sequence(stmts: Iterable[tirx.Stmt]) -> tirx.Stmt:
     flat = [inner for stmt in stmts for inner in statements(stmt) if not is_empty(inner)]
     if len(flat) > 1:
         return tirx.SeqStmt(flat)
@@ -88,6 +88,10 @@ def without_empty(stmt: tirx.Stmt) -> tirx.Stmt:
 
 def stored(element: ir.TensorLoad, value: ir.Expr) -> tirx.BufferStore:
     return tirx.BufferStore(element.source, value, element.indices)
+
+
+def region_at(buffer: ir.Var, indices: Sequence[ir.Expr]) -> ir.TensorRegion:
+    return tirx.BufferRegion(buffer, [ir.Range.from_min_extent(index, 1) for index in indices])
 
 
 def with_parts(block: s_tir.SBlock, **changes: Any) -> s_tir.SBlock:

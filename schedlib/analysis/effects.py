@@ -34,6 +34,10 @@ def is_costly_call(node: ir.Expr) -> bool:
     return isinstance(node, ir.Call) and op_name(node) not in _CHEAP_CALLS
 
 
+def has_costly_call(node: Any) -> bool:
+    return any(map(is_costly_call, find(node, ir.Call)))
+
+
 def has_hidden_accesses(node: Any) -> bool:
     """Whether anything but its own loads and stores can touch memory."""
 

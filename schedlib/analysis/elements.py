@@ -1,13 +1,13 @@
 """Any element of a function's buffers as one expression, with elementwise stages written out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
 from tvm import ir, sym, tirx
 
 from schedlib.analysis.edits import constant_like, rewrite, substitute
-from schedlib.analysis.ir import dtype_of, find, same, static
+from schedlib.analysis.ir import chained_by, dtype_of, find, same, static
 from schedlib.analysis.stages import Stage
 from schedlib.base.errors import DoesNotFit
 
@@ -76,9 +76,9 @@ class Elements:
         if static(divisor) is not None:
             return division
         whole, rest = zero, zero
-        for addend in _parts(division.a, tirx.Add):
-            factors = list(_parts(addend, tirx.Mul))
-            for own in _parts(divisor, tirx.Mul):
+        for addend in chained_by(tirx.Add, division.a):
+            factors = chained_by(tirx.Mul, addend)
+            for own in chained_by(tirx.Mul, divisor):
                 at = next((n for n, factor in enumerate(factors) if same(factor, own)), None)
                 if at is None:
                     rest += addend
@@ -91,11 +91,3 @@ class Elements:
         if all(self._analyzer.can_prove(t, sym.ProofStrength.SYMBOLIC_BOUND) for t in tests):
             return whole if isinstance(division, tirx.FloorDiv) else rest
         return division
-
-
-def _parts(expr: Any, operator: type) -> Iterator[ir.Expr]:
-    if isinstance(expr, operator):
-        for side in (expr.a, expr.b):  # type: ignore[attr-defined]
-            yield from _parts(side, operator)
-    else:
-        yield expr

@@ -27,6 +27,11 @@ def static(value: Any) -> int | None:
     return int(value.value) if isinstance(value, tirx.IntImm) else None
 
 
+def same_number(a: ir.Expr, b: ir.Expr) -> bool:
+    """Constants may differ in their width."""
+    return same(a, b) if static(a) is None else static(a) == static(b)
+
+
 def ceil_div(total: Any, part: int) -> Any:
     """Of a number or of an expression."""
     return (total + (part - 1)) // part
@@ -51,6 +56,12 @@ def op_name(node: Any) -> str:
     return str(node.op.name).partition(".")[2] if is_op_call else ""
 
 
+def element_of(access: Any) -> ir.TensorLoad:
+    """The element that a load reads, or that a store writes."""
+    is_load = isinstance(access, ir.TensorLoad)
+    return access if is_load else tirx.BufferLoad(access.buffer, access.indices)
+
+
 def flat_offset(load: ir.TensorLoad) -> ir.Expr:
     """In elements, of a buffer without strides."""
     offset, *indices = load.indices
@@ -59,10 +70,15 @@ def flat_offset(load: ir.TensorLoad) -> ir.Expr:
     return offset
 
 
+def chained_by(operator: Any, expr: Any) -> list[ir.Expr]:
+    """The terms of a sum, the factors of a product, or the parts of an `And`."""
+    if isinstance(expr, operator):
+        return chained_by(operator, expr.a) + chained_by(operator, expr.b)
+    return [expr]
+
+
 def conjuncts(condition: ir.Expr) -> list[ir.Expr]:
-    if isinstance(condition, tirx.And):
-        return conjuncts(condition.a) + conjuncts(condition.b)
-    return [condition]
+    return chained_by(tirx.And, condition)
 
 
 def statements(stmt: tirx.Stmt) -> list[tirx.Stmt]:

@@ -24,6 +24,12 @@ def new_loop(var: ir.Var, extent: int, kind: tirx.ForKind, body: tirx.Stmt) -> t
     return tirx.For(var, constant_like(var, 0), constant_like(var, extent), kind, body)
 
 
+def serial_nest(ranges: dict[ir.Var, ir.Range], body: tirx.Stmt) -> tirx.Stmt:
+    for var, span in reversed(ranges.items()):
+        body = tirx.For(var, span.min, span.extent, tirx.ForKind.SERIAL, body)
+    return body
+
+
 def only_if(condition: ir.Expr, body: tirx.Stmt) -> tirx.For:
     """A loop of one step or none. TVM puts no GPU barrier under an `if`, even one of the host's."""
     steps = tirx.Select(condition, tirx.const(1, "int32"), tirx.const(0, "int32"))

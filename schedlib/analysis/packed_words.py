@@ -7,6 +7,7 @@ from tvm import ir, tirx
 
 from schedlib.analysis.edits import constant_like
 from schedlib.analysis.ir import dtype_of, find, same, static, variables
+from schedlib.analysis.reducers import adds_to_own
 from schedlib.analysis.stages import Stage
 
 BLOCK = 32  # inputs that share a scale when they are rounded, and that one step multiplies
@@ -59,8 +60,7 @@ class NibbleProduct:
 
     @classmethod
     def is_summed_by(cls, stage: Stage) -> bool:
-        store = stage.block.body
-        if not isinstance(store, tirx.BufferStore) or not isinstance(store.value, tirx.Add):
+        if not adds_to_own(store := stage.block.body):
             return False
         parts = cls.among(find(store.value.b, ir.TensorLoad))
         if not parts or not stage.reduced or static((k := stage.reduced[-1]).extent) != BLOCK:
@@ -69,5 +69,4 @@ class NibbleProduct:
         *leading, word, column = parts.words.indices
         is_laid_out = parts.inputs.indices[-1].same_as(k.var) and same(word, k.var // 8)
         is_laid_out = is_laid_out and k.var not in variables([steady, leading, column])
-        adds_to_own = same(store.value.a, tirx.BufferLoad(store.buffer, store.indices))
-        return is_laid_out and adds_to_own and same(store.value.b, parts.term(k.var))
+        return is_laid_out and same(store.value.b, parts.term(k.var))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tvm import ir, tirx
 
-from schedlib.analysis.edits import rewrite, substitute
+from schedlib.analysis.edits import rewrite, stored, substitute
 from schedlib.analysis.ir import find, same, statements, variables
 
 Combiner = type[tirx.Add] | type[tirx.Max] | type[tirx.Min]
@@ -58,6 +58,12 @@ def is_own(expr: ir.Expr, store: tirx.BufferStore) -> bool:
     return bool(is_load) and same(expr.indices, store.indices)
 
 
+def adds_to_own(stmt: tirx.Stmt) -> bool:
+    """Whether it is exactly `out[i] = out[i] + term`."""
+    is_sum = isinstance(stmt, tirx.BufferStore) and isinstance(stmt.value, tirx.Add)
+    return is_sum and is_own(stmt.value.a, stmt)
+
+
 @dataclass(frozen=True)
 class ArgReduction:
     """argmax or argmin. Ties go by index, so all steps are ranked and their order is free."""
@@ -107,10 +113,7 @@ class ArgReduction:
     def stores(self, keeps_index: ir.Expr, keeps_best: ir.Expr) -> list[tirx.Stmt]:
         """The index goes first, since its condition reads the best value from before this step."""
         cases = (self.index, keeps_index, self.position), (self.best, keeps_best, self.value)
-        return [
-            tirx.BufferStore(old.source, tirx.Select(keeps, old, new), old.indices)
-            for old, keeps, new in cases
-        ]
+        return [stored(old, tirx.Select(keeps, old, new)) for old, keeps, new in cases]
 
 
 def _leftwards(condition: ir.Expr) -> ir.Expr:

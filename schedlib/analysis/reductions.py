@@ -5,7 +5,7 @@ from functools import partial
 from tvm import ir, tirx
 
 from schedlib.analysis.ir import dtype_of, find, same, statements
-from schedlib.analysis.reducers import ArgReduction, is_own, split_updates, updates
+from schedlib.analysis.reducers import ArgReduction, adds_to_own, is_own, split_updates, updates
 from schedlib.analysis.stages import Access, Axis, Stage
 
 
@@ -80,18 +80,13 @@ def sums_from_zero(stage: Stage) -> bool:
 
 
 def _is_sum(stage: Stage) -> bool:
-    body, init = stage.block.body, stage.block.init
-    if not isinstance(body, tirx.BufferStore) or not isinstance(init, tirx.BufferStore):
-        return False
-    return isinstance(body.value, tirx.Add) and is_own(body.value.a, body)
+    return adds_to_own(stage.block.body) and isinstance(stage.block.init, tirx.BufferStore)
 
 
 def product_types(stage: Stage, from_zero: bool = True) -> tuple[str, str, str] | None:
     """(left, right, sum), if a stage is exactly `sum + cast(left) * cast(right)`."""
-    body = stage.block.body
-    if not (sums_from_zero if from_zero else _is_sum)(stage) or not isinstance(
-        body.value.b, tirx.Mul
-    ):
+    body, is_sum = stage.block.body, sums_from_zero if from_zero else _is_sum
+    if not is_sum(stage) or not isinstance(body.value.b, tirx.Mul):
         return None
     factors = [body.value.b.a, body.value.b.b]
     loads = [factor.value if isinstance(factor, tirx.Cast) else factor for factor in factors]

@@ -10,7 +10,7 @@ from tvm_ffi import StructuralKey
 
 from schedlib.analysis.affine import Affine
 from schedlib.analysis.edits import constant_like, substitute
-from schedlib.analysis.effects import has_hidden_accesses, is_costly_call
+from schedlib.analysis.effects import has_costly_call, has_hidden_accesses
 from schedlib.analysis.ir import (
     analyzer_for,
     bytes_of,
@@ -145,7 +145,7 @@ class Stage:
     @cached_property
     def is_costly(self) -> bool:
         """Whether it calls a function such as `exp`, which is not worth computing twice."""
-        return any(map(is_costly_call, find(self.block.body, ir.Call)))
+        return has_costly_call(self.block.body)
 
     @cached_property
     def conditioned_axes(self) -> set[Axis]:

@@ -15,7 +15,8 @@ from schedlib.analysis.edits import (
     substitute,
     with_parts,
 )
-from schedlib.analysis.ir import dtype_of, find, same, statements, static, variables
+from schedlib.analysis.ir import dtype_of, find, same_number, statements, static, variables
+from schedlib.analysis.loops import serial_nest
 from schedlib.analysis.reducers import split_updates
 from schedlib.analysis.stages import check_plain_block, check_plain_loop
 from schedlib.base.errors import DoesNotFit
@@ -62,7 +63,7 @@ class Compute:
     def analyzer(self) -> sym.Analyzer:
         analyzer = sym.Analyzer()
         for var, extent in (self.spatial | self.reduced).items():
-            analyzer.bind(var, _from_zero(extent))
+            analyzer.bind(var, ir.Range(extent))
         return analyzer
 
     def update(self) -> tirx.Stmt:
@@ -78,8 +79,7 @@ class Compute:
 
 
 def is_same_place(left: Sequence[ir.Expr], right: Sequence[ir.Expr]) -> bool:
-    pairs = zip(left, right, strict=True)
-    return all(same(a, b) if static(a) is None else static(a) == static(b) for a, b in pairs)
+    return all(same_number(a, b) for a, b in zip(left, right, strict=True))
 
 
 def read_compute(nest: tirx.Stmt) -> Compute:
@@ -94,9 +94,8 @@ def read_compute(nest: tirx.Stmt) -> Compute:
     }
     body, init = [], []
     for realize in blocks:
-        names = (iter_var.var for iter_var in realize.block.iter_vars)
-        bound = dict(zip(names, realize.iter_values, strict=True))
-        bound = {var: substitute(value, shifts) for var, value in bound.items()}
+        pairs = zip(realize.block.iter_vars, realize.iter_values, strict=True)
+        bound = {v.var: substitute(value, shifts) for v, value in pairs}
         body += statements(substitute(realize.block.body, shifts | bound))
         if realize.block.init is not None:
             init += statements(substitute(realize.block.init, shifts | bound))
@@ -135,9 +134,8 @@ def _read_loops(nest: tirx.Stmt) -> tuple[list[tirx.For], list[s_tir.SBlockReali
             loops.append(nest)
             nest = nest.body
         elif _only_wraps_loops(nest):  # TE puts one around loops whose bounds follow outer ones.
-            names = (iter_var.var for iter_var in nest.block.iter_vars)
-            values = dict(zip(names, nest.iter_values, strict=True))
-            nest = substitute(_with_init_inside(nest.block), values)
+            pairs = zip(nest.block.iter_vars, nest.iter_values, strict=True)
+            nest = substitute(_with_init_inside(nest.block), {v.var: value for v, value in pairs})
         else:
             break
     for realize in statements(nest):
@@ -175,7 +173,7 @@ def _summed_variables(loops: list[tirx.For], blocks: list[s_tir.SBlockRealize]) 
         summed = [(v, value) for v, value in pairs if v.iter_type == tirx.IterVar.CommReduce]
         # `init` runs when each such variable is at the start of its domain.
         if not all(
-            isinstance(x, ir.Var) and x in starts and is_same_place([starts[x]], [v.dom.min])
+            isinstance(x, ir.Var) and x in starts and same_number(starts[x], v.dom.min)
             for v, x in summed
         ):
             raise DoesNotFit("its loops are already split, fused or shifted")
@@ -276,11 +274,10 @@ def _rectangular(compute: Compute) -> Compute:
 def _write_nest(compute: Compute, name: str) -> tirx.Stmt:
     extents = compute.spatial | compute.reduced
     own = {var: ir.Var(f"v_{var.name}", var.ty) for var in [*extents, *compute.terms]}
-    places = {own[var]: var for var in extents}
-    counters = [ir.Var(var.name, var.ty) for var in extents]
+    loops = {ir.Var(var.name, var.ty): ir.Range(extent) for var, extent in extents.items()}
     kinds = dict.fromkeys(extents, tirx.IterVar.DataPar)
     kinds |= dict.fromkeys(compute.reduced, tirx.IterVar.CommReduce)
-    iter_vars = [tirx.IterVar(_from_zero(extents[v]), new, kinds[v]) for new, v in places.items()]
+    iter_vars = [tirx.IterVar(ir.Range(n), own[var], kinds[var]) for var, n in extents.items()]
 
     def at_own_place(load: ir.TensorLoad) -> ir.Expr:
         """TVM knows an accumulator by its indices being the store's, unit axes and all."""
@@ -296,11 +293,4 @@ def _write_nest(compute: Compute, name: str) -> tirx.Stmt:
     reads, writes = s_tir.analysis.get_sblock_read_write_region(draft, buffers)
     reads = [region for region in reads if region.source not in compute.values]
     block = with_parts(draft, reads=reads, writes=writes, annotations=compute.annotations)
-    nest = s_tir.SBlockRealize(counters or [0], True, block)
-    for counter, extent in reversed(list(zip(counters, extents.values(), strict=True))):
-        nest = tirx.For(counter, constant_like(counter, 0), extent, tirx.ForKind.SERIAL, nest)
-    return nest
-
-
-def _from_zero(extent: ir.Expr) -> ir.Range:
-    return ir.Range.from_min_extent(constant_like(extent, 0), extent)
+    return serial_nest(loops, s_tir.SBlockRealize([*loops] or [0], True, block))

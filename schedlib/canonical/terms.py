@@ -7,7 +7,7 @@ from tvm import ir, tirx
 from tvm_ffi import StructuralKey
 
 from schedlib.analysis.edits import rewrite, substitute
-from schedlib.analysis.effects import OPERATIONS, Speculation, is_costly_call
+from schedlib.analysis.effects import OPERATIONS, Speculation, has_costly_call, is_costly_call
 from schedlib.analysis.ir import find, variables
 from schedlib.analysis.reducers import split_updates
 from schedlib.analysis.stages import Stage
@@ -29,7 +29,7 @@ def share_terms(compute: Compute) -> Compute:
     """Its terms are exactly those that are used twice, or that cut a deep expression."""
     terms, values = _numbered(compute)
     # TVM, and the steps that vectorize reductions, know the usual reducers only when written out.
-    is_cheap = not any(map(is_costly_call, find([*terms.values()], ir.Call)))
+    is_cheap = not has_costly_call([*terms.values()])
     is_usual = compute.reduced and (is_cheap or split_updates(compute.update()))
     uses = Counter(find([*values.values()], ir.Var))
     for name in reversed(terms):

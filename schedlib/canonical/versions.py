@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tvm import ir, tirx
 
-from schedlib.analysis.edits import constant_like, rewrite
+from schedlib.analysis.edits import constant_like, substitute
 from schedlib.analysis.ir import dtype_of, find
 from schedlib.analysis.reducers import split_updates
 from schedlib.base import marks
@@ -75,10 +75,7 @@ def _summed_from_zero(compute: Compute) -> list[Compute]:
 
 
 def _renamed(values: Values, names: dict[ir.Var, ir.Var]) -> Values:
-    def load(old: ir.TensorLoad) -> ir.Expr:
-        return tirx.BufferLoad(names[old.source], old.indices) if old.source in names else old
-
-    return {key: rewrite(value, ir.TensorLoad, load) for key, value in values.items()}
+    return {key: substitute(value, names) for key, value in values.items()}
 
 
 def _like(buffer: ir.Var, scope: str) -> ir.Var:

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from tvm import ir, s_tir, tirx
 
+from schedlib.analysis.edits import region_at
 from schedlib.analysis.ir import find
+from schedlib.analysis.loops import serial_nest
 
 Body = Callable[..., tirx.Stmt]
 Pair = tuple[tirx.PrimFunc, tirx.PrimFunc]  # (description, implementation)
@@ -41,9 +43,8 @@ def define(
     def function(body: Body) -> tirx.PrimFunc:
         buffers = [operand.declare() for operand in operands]
         whole = [tirx.BufferRegion(b, [ir.Range(n) for n in b.ty.shape]) for b in buffers]
-        root = s_tir.SBlock(
-            [], whole if "R" in axes else whole[1:], whole[:1], "root", body(*buffers)
-        )
+        reads = whole if "R" in axes else whole[1:]
+        root = s_tir.SBlock([], reads, whole[:1], "root", body(*buffers))
         return tirx.PrimFunc(buffers, s_tir.SBlockRealize([], True, root))
 
     def description(*buffers: ir.Var) -> tirx.Stmt:
@@ -53,18 +54,10 @@ def define(
             for extent, kind in zip(extents, kinds, strict=True)
         ]
         store = element(*buffers, *(iter_var.var for iter_var in iter_vars))
-        reads = [_point(load.source, load.indices) for load in find(store, ir.TensorLoad)]
-        block = s_tir.SBlock(
-            iter_vars, reads, [_point(store.buffer, store.indices)], "element", store
-        )
-        loop_vars = [ir.Var("i", "int32") for _ in extents]
-        nest = s_tir.SBlockRealize(loop_vars, True, block)
-        for var, extent in zip(reversed(loop_vars), reversed(extents), strict=True):
-            nest = tirx.For(var, 0, extent, tirx.ForKind.SERIAL, nest)
-        return nest
+        reads = [region_at(load.source, load.indices) for load in find(store, ir.TensorLoad)]
+        writes = [region_at(store.buffer, store.indices)]
+        block = s_tir.SBlock(iter_vars, reads, writes, "element", store)
+        loops = {ir.Var("i", "int32"): ir.Range(extent) for extent in extents}
+        return serial_nest(loops, s_tir.SBlockRealize([*loops], True, block))
 
     return function(description), function(implementation)
-
-
-def _point(buffer: ir.Var, indices: Sequence[ir.Expr]) -> ir.TensorRegion:
-    return tirx.BufferRegion(buffer, [ir.Range.from_min_extent(index, 1) for index in indices])

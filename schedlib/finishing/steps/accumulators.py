@@ -5,10 +5,18 @@ LLVM cannot tell that the rows of such a tile are distinct, so it would store th
 
 from functools import reduce
 
-from tvm import ir, tirx
+from tvm import tirx
 
-from schedlib.analysis.edits import rewrite, sequence
-from schedlib.analysis.ir import conjuncts, dtype_of, find, perfect_nest, static, variables
+from schedlib.analysis.edits import move_accesses, rewrite, sequence, stored
+from schedlib.analysis.ir import (
+    conjuncts,
+    dtype_of,
+    element_of,
+    find,
+    perfect_nest,
+    static,
+    variables,
+)
 from schedlib.analysis.loops import registers, with_body
 from schedlib.base import marks
 
@@ -38,16 +46,9 @@ def _held(depth: tirx.For) -> tirx.Stmt:
         nest = tirx.IfThenElse(reduce(tirx.And, guards), nest, None) if guards else nest
         return reduce(lambda body, loop: with_body(loop, body), reversed(tile), nest)
 
-    def redirect(node: tirx.BufferStore | ir.TensorLoad) -> tirx.BufferStore | ir.TensorLoad:
-        if isinstance(node, tirx.BufferStore):
-            return tirx.BufferStore(held[node.buffer], node.value, place)
-        return tirx.BufferLoad(held[node.source], place) if node.source in held else node
-
-    fetch, put_back = [], []
-    for store in stores:
-        waiting, sums = store.buffer, held[store.buffer]
-        fetch.append(tirx.BufferStore(sums, tirx.BufferLoad(waiting, store.indices), place))
-        put_back.append(tirx.BufferStore(waiting, tirx.BufferLoad(sums, place), store.indices))
-    adding = rewrite(depth, (tirx.BufferStore, ir.TensorLoad), redirect)
+    waiting = [element_of(store) for store in stores]
+    sums = [tirx.BufferLoad(held[store.buffer], place) for store in stores]
+    fetch, put_back = [*map(stored, sums, waiting)], [*map(stored, waiting, sums)]
+    adding = move_accesses(depth, {b: lambda *_, b=b: (held[b], place) for b in held})
     allocations = map(tirx.AllocBuffer, held.values())
     return sequence([*allocations, over_the_tile(fetch), adding, over_the_tile(put_back)])

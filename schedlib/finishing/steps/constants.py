@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from tvm import ir, s_tir, tirx
 
-from schedlib.analysis.edits import rewrite, sequence, substitute
-from schedlib.analysis.ir import dtype_of, find, is_empty, static
+from schedlib.analysis.edits import rewrite, sequence, without_empty
+from schedlib.analysis.ir import dtype_of, find, static
+from schedlib.analysis.loops import serial_nest
 from schedlib.base import marks
 
 
@@ -39,27 +40,17 @@ def _is_static(buffer: ir.Var) -> bool:
 
 def _packer(block: s_tir.SBlock) -> tirx.PrimFunc:
     """The block over its whole domain, as plain loops."""
-    loop_vars = {v.var: ir.Var("i", v.var.ty) for v in block.iter_vars}
-    body = substitute(block.body, loop_vars)
-    for iter_var in reversed(block.iter_vars):
-        domain = iter_var.dom
-        body = tirx.For(
-            loop_vars[iter_var.var], domain.min, domain.extent, tirx.ForKind.SERIAL, body
-        )
+    body = serial_nest({v.var: v.dom for v in block.iter_vars}, block.body)
     return s_tir.renew_defs(tirx.PrimFunc([block.reads[0].source, block.body.buffer], body))
 
 
 def _without(func: tirx.PrimFunc, pack: s_tir.SBlock, position: int) -> tirx.PrimFunc:
     packed = pack.body.buffer
 
-    def prune(node: tirx.Stmt) -> tirx.Stmt:
-        if isinstance(node, s_tir.SBlockRealize):
-            return sequence([]) if node.block.same_as(pack) else node
-        if isinstance(node, tirx.For):
-            return node.body if is_empty(node.body) else node
-        return sequence([child for child in node.seq if not is_empty(child)])
+    def drop(realize: s_tir.SBlockRealize) -> tirx.Stmt:
+        return sequence([]) if realize.block.same_as(pack) else realize
 
-    root = rewrite(func.body, (s_tir.SBlockRealize, tirx.For, tirx.SeqStmt), prune).block
+    root = without_empty(rewrite(func.body, s_tir.SBlockRealize, drop)).block
     scratch = [buffer for buffer in root.alloc_buffers if not buffer.same_as(packed)]
     root = s_tir.SBlock([], [], [], root.name_hint, root.body, None, scratch, [], root.annotations)
     params = [packed if i == position else param for i, param in enumerate(func.params)]

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from tvm import ir, tirx
 
-from schedlib.analysis.edits import constant_like, rewrite, sequence, substitute
-from schedlib.analysis.ir import dtype_of, find, statements, static, variables
+from schedlib.analysis.edits import constant_like, rewrite, sequence, stored, substitute
+from schedlib.analysis.ir import dtype_of, element_of, find, statements, static, variables
 from schedlib.analysis.loops import new_loop, registers, with_body
 from schedlib.analysis.reducers import ArgReduction, split_updates, updates
 from schedlib.base import marks
@@ -37,10 +37,8 @@ def _spread(loop: tirx.For) -> tirx.Stmt:
     partials: list[ir.Var] = []
     phases = _phases(loop.body, k, lanes, [], partials) if lanes > 1 else None
     if phases is None:
-        ranked = rewrite(
-            loop.body, tirx.SeqStmt, lambda s: sequence([*map(rank_nans_first, _parts(s))])
-        )
-        return with_body(loop, ranked, drop=marks.LANES)
+        body = rewrite(loop.body, tirx.SeqStmt, lambda s: sequence(map(rank_nans_first, _parts(s))))
+        return with_body(loop, body, drop=marks.LANES)
 
     whole = loop.extent // lanes
     steps = [with_body(loop, phases.step(k * lanes, lanes), whole, drop=marks.LANES)]
@@ -65,7 +63,7 @@ def _phases(
         inner = _phases(stmt.body, k, lanes, [*around, stmt], partials)
         return inner and _joined([inner], lambda body: with_body(stmt, body[0]))
     is_guard = isinstance(stmt, tirx.IfThenElse) and stmt.else_case is None
-    if is_guard and k not in set(find(stmt.condition, ir.Var)):
+    if is_guard and k not in variables(stmt.condition):
         inner = _phases(stmt.then_case, k, lanes, around, partials)
         return inner and _joined([inner], lambda b: tirx.IfThenElse(stmt.condition, b[0], None))
     return None
@@ -75,8 +73,8 @@ def _parts(stmt: tirx.Stmt) -> list[tirx.Stmt]:
     """A sequence's statements, with the bindings and stores of each element's update together."""
     parts: list[list[tirx.Stmt]] = [[]]
     for child in statements(stmt):
-        stored = {store.buffer for store in find(parts[-1], tirx.BufferStore)}
-        is_next = stored and (isinstance(child, tirx.Bind) or variables(child) & stored)
+        written = {store.buffer for store in find(parts[-1], tirx.BufferStore)}
+        is_next = written and (isinstance(child, tirx.Bind) or variables(child) & written)
         if is_next or find([parts[-1], child], (tirx.For, tirx.IfThenElse)):
             parts.append([])
         parts[-1].append(child)
@@ -99,7 +97,7 @@ def _update_phases(
         results, terms = [ranking.index, ranking.best], [ranking.position, ranking.value]
         starts = results
     elif parts:
-        results = [tirx.BufferLoad(store.buffer, store.indices) for store in updates(body) or []]
+        results = [*map(element_of, updates(body) or [])]
         terms = [term for _, term in parts]
         # Taking a maximum twice does no harm, so its lanes can start from the result so far.
         pairs = zip(parts, results, strict=True)
@@ -125,11 +123,10 @@ def _update_phases(
             (index, best), (position, value) = into, terms
             current = replace(ranking, index=index, best=best, position=position, value=value)
             return ranked_step(current)
-        values = [
-            chained(own, term) if op is tirx.Add else op(own, term)
+        return [
+            stored(own, chained(own, term) if op is tirx.Add else op(own, term))
             for (op, _), own, term in zip(parts or [], into, terms, strict=True)
         ]
-        return _assign(into, values)
 
     def step(first: ir.Expr, count: int) -> tirx.Stmt:
         return over_lanes(count, combine(partial(lane), substitute(terms, {k: first + lane})))
@@ -137,8 +134,4 @@ def _update_phases(
     halves = [lanes >> shift for shift in range(1, lanes.bit_length())]
     folds = [over_lanes(half, combine(partial(lane), partial(lane + half))) for half in halves]
     fold = sequence([*folds, *combine(results, partial(constant_like(k, 0)))])
-    return Phases(over_lanes(lanes, _assign(partial(lane), starts)), step, fold)
-
-
-def _assign(places: list[ir.Expr], values: list[ir.Expr]) -> list[tirx.Stmt]:
-    return [tirx.BufferStore(p.source, v, p.indices) for p, v in zip(places, values, strict=True)]
+    return Phases(over_lanes(lanes, [*map(stored, partial(lane), starts)]), step, fold)

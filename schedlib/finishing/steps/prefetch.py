@@ -9,11 +9,11 @@ import math
 from tvm import ir, tirx
 
 from schedlib.analysis.edits import constant_like, sequence, substitute
-from schedlib.analysis.ir import bytes_of, conjuncts, dtype_of, find, static, variables
+from schedlib.analysis.ir import bytes_of, ceil_div, conjuncts, dtype_of, find, static, variables
 from schedlib.analysis.loops import map_children, with_body
 from schedlib.base import marks
+from schedlib.target.microarchitectures import LINE_BYTES
 
-_LINE_BYTES = 64
 _STREAM_AHEAD_BYTES = 8192  # A quarter of this was slower than not asking at all, on Zen 4.
 _READ, _INTO_L2, _DATA = 0, 2, 1
 
@@ -42,7 +42,7 @@ def _hints(load: ir.TensorLoad, loops: list[tirx.For]) -> list[tirx.Stmt]:
         return []
     panels = math.prod(loop.extent.value for loop in loops if loop.loop_var in variables(panel))
     block_bytes = panels * math.prod(map(int, buffer.ty.shape[1:])) * bytes_of(dtype_of(buffer))
-    share = -(-block_bytes // math.prod(extents))
+    share = ceil_div(block_bytes, math.prod(extents))
     step = constant_like(panel, 0)
     for loop, extent in zip(loops, extents, strict=True):
         step = step * extent + loop.loop_var
@@ -56,14 +56,14 @@ def _hints(load: ir.TensorLoad, loops: list[tirx.For]) -> list[tirx.Stmt]:
         call = tirx.call_llvm_intrin("void", "llvm.prefetch", address, _READ, _INTO_L2, _DATA)
         return tirx.Evaluate(call)
 
-    if share > _LINE_BYTES:  # Memory sets the pace, so the weights are streamed.
-        lines = range(0, share, _LINE_BYTES)
+    if share > LINE_BYTES:  # Memory sets the pace, so the weights are streamed.
+        lines = range(0, share, LINE_BYTES)
         return [fetch(step * share + line, _STREAM_AHEAD_BYTES) for line in lines]
     if (exists := _strip_exists(loops)) is None:
         return [fetch(step * share)]
     # A short input has fewer strips, so each of its steps asks for more. A lone one asks nothing.
     strips = tirx.max(tirx.min(exists.b, extents[0]), 1)
-    pace = tirx.min((share * extents[0] + strips - 1) // strips, _LINE_BYTES)
+    pace = tirx.min((share * extents[0] + strips - 1) // strips, LINE_BYTES)
     return [tirx.IfThenElse(exists, tirx.IfThenElse(strips > 1, fetch(step * pace), None), None)]
 
 

@@ -14,10 +14,12 @@ from typing import Any
 from tvm import ir, tirx
 from tvm_ffi import StructuralKey
 
-from schedlib.analysis.edits import constant_like, rewrite, sequence, substitute
-from schedlib.analysis.effects import has_hidden_accesses, is_costly_call, may_trap
+from schedlib.analysis.edits import constant_like, rewrite, sequence, stored, substitute
+from schedlib.analysis.effects import has_costly_call, has_hidden_accesses, may_trap
 from schedlib.analysis.ir import (
+    ceil_div,
     dtype_of,
+    element_of,
     find,
     op_name,
     perfect_nest,
@@ -70,23 +72,19 @@ class _Stage:
 
 
 def join_short_rows(body: tirx.Stmt, lanes: int) -> tirx.Stmt:
-    if not _is_costly(body):
+    if not has_costly_call(body):
         return body
     steps, result = statements(body), []
     allocations = [step for step in steps if isinstance(step, tirx.AllocBuffer)]
     for shape, group in groupby(steps, lambda step: _Stage.of(step).shape):
         run = list(group)
-        if len(shape) > 1 and shape[-1] % lanes and _is_costly(run):
+        if len(shape) > 1 and shape[-1] % lanes and has_costly_call(run):
             seen = variables([s for s in steps if not any(map(s.same_as, run + allocations))])
             private = {allocation.buffer for allocation in allocations} - seen
             result += _joined([*map(_Stage.of, run)], private, lanes) or run
         else:
             result += [map_children(step, lambda x: join_short_rows(x, lanes)) for step in run]
     return sequence(result)
-
-
-def _is_costly(node: Any) -> bool:
-    return any(map(is_costly_call, find(node, ir.Call)))
 
 
 def _joined(group: list[_Stage], private: set[ir.Var], lanes: int) -> list[tirx.Stmt]:
@@ -97,7 +95,7 @@ def _joined(group: list[_Stage], private: set[ir.Var], lanes: int) -> list[tirx.
     steps, private = [step for body in bodies for step in statements(body)], private | terms
     if not _are_pointwise(steps, set(places), terms):
         return []
-    vectors = -(-math.prod(shape) // lanes)
+    vectors = ceil_div(math.prod(shape), lanes)
     flat = reduce(lambda total, i: total * shape[i] + places[i], range(1, len(shape)), places[0])
     arrays: dict[StructuralKey, ir.Var] = {}
     gathers: list[tirx.Stmt] = []
@@ -111,19 +109,16 @@ def _joined(group: list[_Stage], private: set[ir.Var], lanes: int) -> list[tirx.
         return copy
 
     def array_of(access: Any) -> ir.Var:
-        if (key := StructuralKey(_element(access))) in arrays:
+        if (key := StructuralKey(element_of(access))) in arrays:
             return arrays[key]
         array = arrays[key] = registers([vectors * lanes], "float32", "joined")
         if isinstance(access, ir.TensorLoad):
             # The spare lanes are computed too, and a stray subnormal there would be slow.
             ones = tirx.Broadcast(constant_like(access, 1), lanes)
-            gathers.append(
-                tirx.BufferStore(array, ones, [tirx.Ramp((vectors - 1) * lanes, 1, lanes)])
-            )
+            gathers.append(stored(array[tirx.Ramp((vectors - 1) * lanes, 1, lanes)], ones))
             gathers.append(over_the_tile(tirx.BufferStore(array, access, [flat])))
         elif access.buffer not in private:
-            result = tirx.BufferLoad(array, [flat])
-            scatters.append(over_the_tile(tirx.BufferStore(access.buffer, result, access.indices)))
+            scatters.append(over_the_tile(stored(element_of(access), array[flat])))
         return array
 
     def in_whole_vectors(body: tirx.Stmt) -> tirx.Stmt:
@@ -156,7 +151,7 @@ def _are_pointwise(steps: list[tirx.Stmt], places: set[ir.Var], terms: set[ir.Va
         return False
     if find(indices, ir.TensorLoad) or variables(indices) & made:
         return False
-    if any(dtype_of(_element(access)) != "float32" for access in accesses):
+    if any(dtype_of(element_of(access)) != "float32" for access in accesses):
         return False
     done: dict[ir.Var, ir.TensorLoad] = {}
     for step in steps:
@@ -167,10 +162,5 @@ def _are_pointwise(steps: list[tirx.Stmt], places: set[ir.Var], terms: set[ir.Va
             is_own = step.buffer in terms or places <= variables(step.indices)
             if step.buffer in done or not is_own:
                 return False
-            done[step.buffer] = _element(step)
+            done[step.buffer] = element_of(step)
     return True
-
-
-def _element(access: Any) -> ir.TensorLoad:
-    is_load = isinstance(access, ir.TensorLoad)
-    return access if is_load else tirx.BufferLoad(access.buffer, access.indices)

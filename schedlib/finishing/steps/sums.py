@@ -2,8 +2,8 @@
 
 from tvm import ir, tirx
 
-from schedlib.analysis.edits import rewrite, sequence
-from schedlib.analysis.ir import dtype_of, is_float
+from schedlib.analysis.edits import rewrite, sequence, stored
+from schedlib.analysis.ir import dtype_of, element_of, is_float
 from schedlib.analysis.reducers import split_updates, updates
 
 
@@ -14,11 +14,8 @@ def chain_products(body: tirx.Stmt) -> tirx.Stmt:
         parts = split_updates(block) if isinstance(block.seq[0], tirx.Bind) else None
         if not parts or any(op is not tirx.Add or not is_float(t) for op, t in parts):
             return block
-        stores = []
-        for store, (_, term) in zip(updates(block) or [], parts, strict=True):
-            total = chained(tirx.BufferLoad(store.buffer, store.indices), term)
-            stores.append(tirx.BufferStore(store.buffer, total, store.indices))
-        return sequence(stores)
+        pairs = zip(map(element_of, updates(block) or []), parts, strict=True)
+        return sequence([stored(total, chained(total, term)) for total, (_, term) in pairs])
 
     return rewrite(body, tirx.SeqStmt, chain)
 

@@ -6,9 +6,9 @@ TVM makes a whole statement scalar, loads and store too, for one operation that 
 from tvm import ir, sym, tirx
 
 from schedlib.analysis.affine import Affine
-from schedlib.analysis.edits import rewrite, sequence
+from schedlib.analysis.edits import rewrite, sequence, stored
 from schedlib.analysis.effects import unconditional_loads
-from schedlib.analysis.ir import dtype_of, flat_offset, static, variables
+from schedlib.analysis.ir import dtype_of, element_of, flat_offset, static, variables
 from schedlib.analysis.loops import new_loop, registers
 from schedlib.base import marks
 
@@ -47,26 +47,21 @@ def _apart(loop: tirx.For) -> tirx.Stmt:
         return tirx.IfThenElse(store.condition, _apart(each_lane(store.then_case, loop.kind)), None)
     if not isinstance(store, tirx.BufferStore) or not lanes:
         return loop
-    target = tirx.BufferLoad(store.buffer, store.indices)
+    target, held = element_of(store), {}
     if isinstance(store.value, ir.TensorLoad) and all(map(moves_as_one, (target, store.value))):
         return loop
+    steps: list[tirx.Stmt] = []
 
-    steps, held = [], {}
+    def hold(value: ir.Expr, kind: tirx.ForKind) -> ir.TensorLoad:
+        own = registers([lanes], dtype_of(value), "lanes")[lane]
+        steps.extend([tirx.AllocBuffer(own.source), each_lane(stored(own, value), kind)])
+        return own
+
     for load in unconditional_loads([store.value]):
         if load.source.scope() != "local" and moves_as_one(load) and load not in held:
-            held[load] = tirx.BufferLoad(
-                copy := registers([lanes], dtype_of(load), "lanes"), [lane]
-            )
-            steps += [
-                tirx.AllocBuffer(copy),
-                each_lane(tirx.BufferStore(copy, load, [lane]), loop.kind),
-            ]
-    value = rewrite(
-        store.value, ir.TensorLoad, lambda load: held.get(load, load), outermost_first=True
-    )
+            held[load] = hold(load, loop.kind)
+    value = rewrite(store.value, ir.TensorLoad, lambda x: held.get(x, x), outermost_first=True)
     if store.buffer.scope() == "local" or not moves_as_one(target):
-        return sequence([*steps, each_lane(tirx.BufferStore(store.buffer, value, store.indices))])
-    results = registers([lanes], dtype_of(store.buffer), "lanes")
-    steps += [tirx.AllocBuffer(results), each_lane(tirx.BufferStore(results, value, [lane]))]
-    whole = tirx.BufferStore(store.buffer, tirx.BufferLoad(results, [lane]), store.indices)
-    return sequence([*steps, each_lane(whole, loop.kind)])
+        return sequence([*steps, each_lane(stored(target, value))])
+    result = hold(value, tirx.ForKind.UNROLLED)
+    return sequence([*steps, each_lane(stored(target, result), loop.kind)])

@@ -9,7 +9,7 @@ from tvm import ir, s_tir, tirx
 
 from schedlib.analysis.edits import rewrite, substitute
 from schedlib.analysis.ir import dtype_of, find, op_name
-from schedlib.analysis.reducers import is_own
+from schedlib.analysis.reducers import adds_to_own
 
 _HALVES = ("float16", "bfloat16")
 
@@ -17,11 +17,8 @@ _HALVES = ("float16", "bfloat16")
 def widen_sums(body: tirx.Stmt) -> tirx.Stmt:
     """Only registers that no intrinsic views. What threads reduce together is widened too."""
 
-    def is_sum(store: tirx.BufferStore) -> bool:
-        return isinstance(store.value, tirx.Add) and is_own(store.value.a, store)
-
     shared = [call for call in find(body, ir.Call) if op_name(call) == "tvm_thread_allreduce"]
-    sums = {store.buffer for store in find(body, tirx.BufferStore) if is_sum(store)}
+    sums = {store.buffer for store in find(body, tirx.BufferStore) if adds_to_own(store)}
     sums |= {load.source for load in find(shared, ir.TensorLoad)}
     sums -= {m.source.source for block in find(body, s_tir.SBlock) for m in block.match_buffers}
     wide = {
