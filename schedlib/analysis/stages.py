@@ -131,6 +131,10 @@ class Stage:
         return any(axis.is_reduction for axis in self.axes)
 
     @property
+    def is_static(self) -> bool:
+        return all(axis.is_static for axis in self.axes)
+
+    @property
     def guessed_iterations(self) -> int:
         return guessed_volume(self.axes)
 

@@ -24,9 +24,8 @@ def fetch_tile(sch: Schedule, block: SBlockRV, fetch: Fetch, tiling: Tiling) -> 
     size = fetch.source.operand.element_bytes
     if fetch.is_turned:
         # Lanes cover whole sectors of memory, and beyond that, different banks of shared memory.
-        sector = math.gcd(
-            max(SECTOR_BYTES // size // fetch.width, 1), fetch.shape[0] // fetch.width
-        )
+        in_sector = max(SECTOR_BYTES // size // fetch.width, 1)
+        sector = math.gcd(in_sector, fetch.shape[0] // fetch.width)
         rows, within_sector, vector = sch.split(rows, [None, sector, fetch.width])
         row, patch = sch.split(row, [None, fetch.height])
         sch.reorder(*(shared := [rows, row, within_sector]), patch, vector)

@@ -6,6 +6,7 @@ from itertools import product
 from typing import Any
 
 from schedlib.analysis.contraction import Contraction
+from schedlib.analysis.ir import ceil_div
 from schedlib.intrinsics.gpu_instructions import FMA, INSTRUCTIONS, Instruction
 from schedlib.kernels.gpu_gemm import limits
 from schedlib.kernels.gpu_gemm.costs import cycles
@@ -37,8 +38,10 @@ class Problem:
         else:
             workers = values["threads_m"], values["threads_n"]
         if all(axis.is_static for axis in self.gemm.stage.reduced):
-            stages = min(stages, -(-self.gemm.depth // (block_k * splits)))
+            stages = min(stages, ceil_div(self.gemm.depth, block_k * splits))
         return Tiling(
+            gemm=self.gemm,
+            sources=self.sources,
             gpu=self.gpu,
             instruction=unit,
             block=(values["block_m"], values["block_n"], block_k),
@@ -57,7 +60,7 @@ class Problem:
         warps = INSTRUCTIONS[values["instruction"]].lanes // WARP
         if warps and values["warps_m"] % warps:
             return f"warps_m must be a multiple of {warps}, not {values['warps_m']}"
-        return limits.broken_limit(self.gemm, self.sources, self.tiling(values))
+        return limits.broken_limit(self.tiling(values))
 
     def defaults(self, units: Iterable[Instruction], chosen: Values) -> Plan:
         """Of each block's best plans that fit, the cheapest. If none fits, one to say why."""
@@ -72,7 +75,7 @@ class Problem:
                 fallback = fallback or plan | {"split_k": 1}
         if not fitting:
             return fallback
-        return min(fitting, key=lambda plan: cycles(self.gemm, self.sources, self.tiling(plan)))
+        return min(fitting, key=lambda plan: cycles(self.tiling(plan)))
 
     def _blocks(self, chosen: Values) -> list[tuple[int, int]]:
         """Largest first."""
@@ -99,9 +102,8 @@ class Problem:
             whole = plan | {"swizzle": swizzle, "block_k": block_k, "stages": stages}
             whole |= self._share(unit, "m", down * scale, plan, chosen)
             whole |= self._share(unit, "n", across, plan, chosen)
-            yield {name: chosen.get(name, x) for name, x in whole.items()} | {
-                "instruction": unit.name
-            }
+            whole = {name: chosen.get(name, x) for name, x in whole.items()}
+            yield whole | {"instruction": unit.name}
 
     def _share(self, unit: Instruction, side: str, wanted: int, plan: Plan, chosen: Values) -> Plan:
         """The workers along one side: as many as divide it, up to `wanted`."""

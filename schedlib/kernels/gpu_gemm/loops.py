@@ -11,27 +11,23 @@ for each block_m × block_n tile, and each split of the depth, a thread block:
 """
 
 from tvm.s_tir import Schedule
-from tvm.s_tir.schedule import LoopRV, SBlockRV
+from tvm.s_tir.schedule import LoopRV
 
-from schedlib.analysis.contraction import Contraction
 from schedlib.analysis.ir import static
 from schedlib.base import marks
 from schedlib.intrinsics import cuda, require
 from schedlib.kernels.gpu_gemm.copies import fetch_tile, load_registers, write_back
 from schedlib.kernels.gpu_gemm.normal_form import NormalForm, normalize
-from schedlib.kernels.gpu_gemm.sources import Source
-from schedlib.kernels.gpu_gemm.tiling import Fetch, Tiling
+from schedlib.kernels.gpu_gemm.tiling import Tiling
 from schedlib.schedules.program import Program
 
 _SUMMING_THREADS = 128
 
 
-def schedule_gemm(
-    program: Program, gemm: Contraction, sources: list[Source], tiling: Tiling
-) -> None:
+def schedule_gemm(program: Program, tiling: Tiling) -> None:
     sch, instruction, (block_m, block_n, block_k) = program.sch, tiling.instruction, tiling.block
-    fetches, dtype = [*map(tiling.fetch, sources)], sources[0].operand.dtype
-    depth, loaded = instruction.depth(dtype), tiling.load_depth(dtype)
+    gemm, fetches, types = tiling.gemm, tiling.fetches, [s.operand.dtype for s in tiling.sources]
+    depth, loaded = instruction.depth(types[0]), tiling.load_depth(types[0])
     form = normalize(program, gemm, (block_m, block_n, block_k * tiling.splits), fetches)
     form = _split_depth(sch, form, tiling) if tiling.splits > 1 else form
     block, (tile_m, tile_n) = form.block, tiling.tile
@@ -72,11 +68,11 @@ def schedule_gemm(
     if instruction.on_tensor_cores:
         clear = cuda.name("clear_sums", gemm.stage.writes[0].dtype, tile_m, tile_n)
         sch.tensorize(sch.get_loops(zero)[-2], require(clear))
-        sch.tensorize(m_in, require(_product(gemm, fetches, tiling)))
+        sch.tensorize(m_in, require(_product(tiling)))
         sch.unroll(k1)
     else:
         if instruction.types:
-            sch.tensorize(k_in, require(cuda.name("dp4a", *(s.operand.dtype for s in sources))))
+            sch.tensorize(k_in, require(cuda.name("dp4a", *types)))
         sch.unroll(sch.split(k1, [None, min(tiling.unroll, block_k // loaded)])[1])
 
     sch.annotate(k0, marks.STAGES, tiling.stages)
@@ -106,12 +102,12 @@ def _number_threads(sch: Schedule, down: LoopRV, across: LoopRV, tiling: Tiling)
     return sch.fuse(*order)
 
 
-def _product(gemm: Contraction, fetches: list[Fetch], tiling: Tiling) -> str:
-    types = [*(fetch.source.operand.dtype for fetch in fetches), gemm.stage.writes[0].dtype]
-    saturate = types[2] == "int32" and marks.SATURATE in gemm.stage.block.annotations
+def _product(tiling: Tiling) -> str:
+    types = [*(s.operand.dtype for s in tiling.sources), tiling.gemm.stage.writes[0].dtype]
+    saturate = types[2] == "int32" and marks.SATURATE in tiling.gemm.stage.block.annotations
     if not tiling.instruction.reads_shared_memory:
         return cuda.name("warp_product", *types, saturate)
-    transposed = (not fetch.depth_last for fetch in fetches)
+    transposed = (not fetch.depth_last for fetch in tiling.fetches)
     return cuda.name("warpgroup_product", *types, saturate, tiling.tile[1], *transposed)
 
 
@@ -129,11 +125,7 @@ def _split_depth(sch: Schedule, form: NormalForm, tiling: Tiling) -> NormalForm:
     blocks, lanes = sch.split(sch.fuse(*sch.get_loops(last)), [None, threads])
     sch.bind(blocks, "blockIdx.x")
     sch.bind(lanes, "threadIdx.x")
-    _sum_parts(sch, form.block, lanes)
+    sch.compute_at(form.block, lanes)
+    sch.set_scope(form.block, 0, "local")
+    sch.unroll(sch.get_loops(form.block)[-1])
     return NormalForm(partial, form.inputs, [[]], [])
-
-
-def _sum_parts(sch: Schedule, block: SBlockRV, thread: LoopRV) -> None:
-    sch.compute_at(block, thread)
-    sch.set_scope(block, 0, "local")
-    sch.unroll(sch.get_loops(block)[-1])

@@ -33,20 +33,27 @@ def normalize(
     sch, stage = program.sch, gemm.stage
     block, depth, (batch, rows, columns) = program.take(stage), stage.reduced, gemm.fused
 
+    def fuse_dimensions(kind: str, index: int, groups: list[list[Axis]]) -> None:
+        now = sch.get(block)
+        region = (now.reads if kind == "read" else now.writes)[index].region
+        by_var = {now.iter_vars[axis.position].var: axis for axis in stage.axes}
+        axes = [by_var.get(dimension.min) for dimension in region]
+        sch.transform_layout(block, (kind, index), _fusing(axes, groups))
+
     inputs = []
     for index, fetch in enumerate(fetches):
         own, prologue = (rows, columns)[fetch.source.side], fetch.source.prologue
         inputs.append([sch.reindex(block, ("read", index))])
         inputs[-1] += [program.take(prologue)] if prologue else []
         groups = [batch, own, depth] if fetch.depth_last else [batch, depth, own]
-        _fuse_dimensions(program, block, ("read", index), stage, groups)
+        fuse_dimensions("read", index, groups)
     inlined, followers = written_back(program, stage)
     outputs = []
     for index, region in enumerate(stage.block.writes):
         outputs.append([sch.reindex(block, ("write", index))])
         if program.is_private(region.source, [stage]):  # Else the kernel would allocate it, unread.
             sch.set_scope(outputs[-1][0], 0, "local")
-        _fuse_dimensions(program, block, ("write", index), stage, [batch, rows, columns])
+        fuse_dimensions("write", index, [batch, rows, columns])
     by_position = {axis.position: axis for axis in stage.axes}
     variables = [by_position.get(i) for i in range(len(stage.block.iter_vars))]
     sch.transform_block_layout(block, _fusing(variables, [batch, rows, columns, depth]))
@@ -67,20 +74,6 @@ def normalize(
     if inlined:
         outputs[0].append(program.take(inlined))
     return NormalForm(block, inputs, outputs, epilogue)
-
-
-def _fuse_dimensions(
-    program: Program,
-    block: SBlockRV,
-    buffer: tuple[str, int],
-    stage: Stage,
-    groups: list[list[Axis]],
-) -> None:
-    now = program.sch.get(block)
-    region = (now.reads if buffer[0] == "read" else now.writes)[buffer[1]].region
-    by_var = {now.iter_vars[axis.position].var: axis for axis in stage.axes}
-    axes = [by_var.get(dimension.min) for dimension in region]
-    program.sch.transform_layout(block, buffer, _fusing(axes, groups))
 
 
 def _fusing(axes: list[Axis | None], groups: list[list[Axis]]) -> tirx.IndexMap:

@@ -49,7 +49,7 @@ class TiledProduct(Rule[Contraction]):
         knobs.limit(lambda values: values["instruction"] == unit and not problem.fault(values))
         if fault := problem.fault(knobs.answers):
             raise OverLimit(f"These knobs cannot run on {problem.gpu.name}: {fault}.")
-        schedule_gemm(self.program, self.view, problem.sources, problem.tiling(knobs.answers))
+        schedule_gemm(self.program, problem.tiling(knobs.answers))
 
     @knob(INSTRUCTIONS, interest=0.05)
     def instruction(self) -> Names:
@@ -57,14 +57,11 @@ class TiledProduct(Rule[Contraction]):
 
     @cached_property
     def problem(self) -> Problem:
-        program, stage = self.program, self.view.stage
-        is_static = all(axis.is_static for axis in stage.axes)
+        program, stage, gpu = self.program, self.view.stage, gpu_of(self.knobs.target)
         # Partial sums pass through memory in the sum's own type, and float8 is too coarse for that.
         is_one_sum = sums_from_zero(stage) and "float8" not in stage.writes[0].dtype
-        may_split = is_static and is_one_sum and not written_back(program, stage)[1]
-        return Problem(
-            self.view, sources_of(program, self.view), gpu_of(self.knobs.target), may_split
-        )
+        may_split = stage.is_static and is_one_sum and not written_back(program, stage)[1]
+        return Problem(self.view, sources_of(program, self.view), gpu, may_split)
 
     @cached_property
     def defaults(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from schedlib.analysis.contraction import Contraction
 from schedlib.intrinsics import cuda
 from schedlib.intrinsics.gpu_instructions import Instruction
 from schedlib.kernels.gpu_gemm.sources import Source
@@ -29,6 +30,8 @@ class Fetch:
 
 @dataclass(frozen=True)
 class Tiling:
+    gemm: Contraction
+    sources: list[Source]
     gpu: Gpu
     instruction: Instruction
     block: tuple[int, int, int]
@@ -63,7 +66,11 @@ class Tiling:
         """A worker's rows, or its columns."""
         return self.block[side] // self.workers[side]
 
-    def fetch(self, source: Source) -> Fetch:
+    @property
+    def fetches(self) -> list[Fetch]:
+        return [*map(self._fetch, self.sources)]
+
+    def _fetch(self, source: Source) -> Fetch:
         size, depth_last = source.operand.element_bytes, source.along_depth
         if self.instruction.groups_depth(source.operand.dtype):
             depth_last = True
