@@ -7,18 +7,15 @@ accurate as the direct sum. Larger tiles save more multiplies, and have neither 
 """
 
 import math
-from collections.abc import Collection
-from dataclasses import dataclass
 
 import numpy as np
 from tvm import ir, tirx
 
 from schedlib.analysis.affine import Affine
-from schedlib.analysis.edits import with_stage
+from schedlib.analysis.edits import constant_like, with_stage
 from schedlib.analysis.ir import static
 from schedlib.analysis.reductions import product_types
-from schedlib.analysis.stages import Access, Stage, read_stages
-from schedlib.base.errors import DoesNotFit
+from schedlib.analysis.stages import Stage, read_stages
 from schedlib.graph.form import Context, Form, Level, Rewrite, convertible
 from schedlib.kernels.winograd.match import count_tiles, fits_in_blocks, in_tiles
 from schedlib.target.cpu import FLOAT_BYTES, Cpu, cpu_of
@@ -28,32 +25,29 @@ _MARGIN = 0.9
 _TRANSFORM_CYCLES = 5  # for each vector of V or M, while they stay in L2
 
 
-@dataclass(frozen=True)
-class Convolution:
-    """output[n, h, w, o] += image[n, h + r, w + s, c] · weights[r, s, c, o], in float32."""
-
-    func: tirx.PrimFunc
-    position: int  # among the function's stages
-    image: ir.Var
-    weights: ir.Var
-    output: ir.Var
-
-
 def _rewrite(func: tirx.PrimFunc, context: Context) -> Rewrite | None:
-    if not (conv := _find_convolution(func, context.constants)):
-        return None
-    position = [conv.weights.same_as(param) for param in func.params].index(True)
-    pays = _pays(conv, cpu_of(context.target))
-    return Rewrite(_in_tiles(conv), pays, {position: _transform_weights})
+    """For a float32 convolution whose weights are constant. The result takes them transformed."""
+    fixed = convertible(func, context.constants)
+    for position, stage in enumerate(read_stages(func)):
+        if product_types(stage) != ("float32",) * 3 or len(stage.reads) != 2:
+            continue
+        image, weights, output = buffers = [a.buffer for a in stage.reads + stage.writes]
+        if weights in fixed and _is_plain_3x3(stage):
+            four = constant_like(image.ty.shape[0], 4)
+            inner = in_tiles(image.ty.shape, [four, four, *weights.ty.shape[2:]], output.ty.shape)
+            tiled = with_stage(func, position, inner, buffers)
+            pays = _pays(image, output, cpu_of(context.target))
+            return Rewrite(tiled, pays, {fixed[weights]: _transform_weights})
+    return None
 
 
 WINOGRAD = Form("Winograd", "Winograd's form", Level.FUNCTION, _rewrite, "conv")
 
 
-def _pays(conv: Convolution, cpu: Cpu) -> bool:
+def _pays(image: ir.Var, output: ir.Var, cpu: Cpu) -> bool:
     """Whether the fewer multiplies repay the larger weights, and two more passes over memory."""
-    chip, ins = cpu.chip, int(conv.image.ty.shape[3])
-    *pixels, outs = map(int, conv.output.ty.shape)
+    chip, ins = cpu.chip, int(image.ty.shape[3])
+    *pixels, outs = map(int, output.ty.shape)
     memory = chip.memory_bandwidth * min(chip.cores_to_fill_memory / cpu.cores, 1)
 
     def products(rows: int, matrices: int) -> float:
@@ -70,40 +64,19 @@ def _pays(conv: Convolution, cpu: Cpu) -> bool:
     return products(tiles, 16) + passes < _MARGIN * products(math.prod(pixels), 9)
 
 
-def _find_convolution(func: tirx.PrimFunc, constants: Collection[int]) -> Convolution | None:
-    """A function's 3×3 channels-last convolution of stride 1, if its weights are constant."""
-    try:
-        stages = read_stages(func)
-    except DoesNotFit:
-        return None
-    fixed = convertible(func, constants)
-    for position, stage in enumerate(stages):
-        if product_types(stage) == ("float32",) * 3 and len(stage.reads) == 2:
-            (image, weights), (output,) = stage.reads, stage.writes
-            if weights.buffer in fixed and _is_plain_3x3(stage, image, weights, output):
-                return Convolution(func, position, image.buffer, weights.buffer, output.buffer)
-    return None
-
-
 def _transform_weights(weights: np.ndarray) -> np.ndarray:
     """[3, 3, in, out] to [4, 4, in, out]."""
     u = np.kron(_WEIGHTS_TO_U, _WEIGHTS_TO_U) @ weights.reshape(9, -1)
     return u.astype(weights.dtype).reshape(4, 4, *weights.shape[2:])
 
 
-def _in_tiles(conv: Convolution) -> tirx.PrimFunc:
-    """The same function, taking transformed weights."""
-    four = tirx.const(4, conv.image.ty.shape[0].ty.dtype)
-    u_shape = [four, four, *conv.weights.ty.shape[2:]]
-    inner = in_tiles(conv.image.ty.shape, u_shape, conv.output.ty.shape)
-    return with_stage(conv.func, conv.position, inner, [conv.image, conv.weights, conv.output])
-
-
-def _is_plain_3x3(stage: Stage, image: Access, weights: Access, output: Access) -> bool:
+def _is_plain_3x3(stage: Stage) -> bool:
+    """output[n, h, w, o] += image[n, h + r, w + s, c] · weights[r, s, c, o]"""
+    (image, weights), (output,) = stage.reads, stage.writes
     shapes = [[static(n) for n in access.buffer.ty.shape] for access in (image, weights, output)]
     if any(len(shape) != 4 or None in shape for shape in shapes):
         return False
-    if not weights.is_plain or not all(axis.is_static for axis in stage.axes):
+    if not weights.is_plain or not stage.is_static:
         return False
     (n, h, w, o), (r, s, c, weights_o) = output.indices, weights.indices
     sizes = {axis.var: axis.size for axis in stage.axes}
