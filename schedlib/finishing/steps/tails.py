@@ -15,7 +15,7 @@ from tvm import ir, sym, tirx
 from schedlib.analysis.affine import Affine
 from schedlib.analysis.edits import constant_like, rewrite, sequence, substitute
 from schedlib.analysis.effects import may_trap
-from schedlib.analysis.ir import conjuncts, find, is_empty, same, static, variables
+from schedlib.analysis.ir import ceil_div, conjuncts, find, is_empty, same, static, variables
 from schedlib.analysis.loops import map_children, with_body
 from schedlib.base import marks
 
@@ -136,7 +136,7 @@ def _version(
         return _version(_refine(tile, extents, decide), analyzer, then, (*done, room))
 
     bounds, steps = analyzer.const_int_bound(room), analyzer.modular_set(room)
-    is_symbolic, tiles_left = 0 < steps.coeff < span, (room + (span - 1)) // span
+    is_symbolic, tiles_left = 0 < steps.coeff < span, ceil_div(room, span)
     if steps.coeff == 0 or bounds.min_value == bounds.max_value:
         return case(steps.base if steps.coeff == 0 else bounds.min_value)
     if is_symbolic:  # An edge can have any size.
@@ -179,7 +179,7 @@ def _cut(loop: tirx.Stmt) -> tirx.Stmt | None:
     ending, step = guards[0], guards[0].terms[var]
     room, reach = ending.room.value, ending.span - step * (extent - 1)
     whole = min(max((room - reach) // step + 1, 0), extent)
-    started = min(max(-(-room // step), 0), extent)
+    started = min(max(ceil_div(room, step), 0), extent)
     if started - whole > 1:
         return None  # An inner loop takes the larger steps.
 

@@ -2,7 +2,7 @@
 
 from tvm import ir, tirx
 
-from schedlib.analysis.ir import dtype_of, is_float
+from schedlib.analysis.ir import ceil_div, dtype_of, is_float
 
 
 def dot(sums: ir.Expr, strip: ir.Expr, panel: ir.Expr) -> ir.Expr:
@@ -29,7 +29,7 @@ def in_every_lane(group: ir.Expr, lanes: int) -> ir.Expr:
 
 def resized(value: ir.Expr, length: int) -> ir.Expr:
     have = lanes_of(value)
-    copies = [value] * -(-length // have)
+    copies = [value] * ceil_div(length, have)
     return value if have == length else tirx.Shuffle(copies, list(range(length)))
 
 

@@ -105,9 +105,8 @@ def _reductions(step: Step) -> int:
 
 
 def _only_moves(stage: Stage) -> bool:
-    return not stage.is_reduction and isinstance(
-        getattr(stage.block.body, "value", 0), ir.TensorLoad
-    )
+    value = getattr(stage.block.body, "value", None)
+    return not stage.is_reduction and isinstance(value, ir.TensorLoad)
 
 
 def _is_light(stage: Stage) -> bool:

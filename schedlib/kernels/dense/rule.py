@@ -54,9 +54,8 @@ class RegisterTiles(CpuRule[Contraction]):
         suggest(self.knobs, "variant", self._close_variants)
         suggest(self.knobs, "tile_n", lambda: self._close_tiles(None, 1))
         suggest(self.knobs, "tile_m", lambda: self._close_tiles(tile_n, 0))
-        if (variant.kernel.is_written or variant.kernel.packed_as) and not (
-            self.is_packed and self.reorder
-        ):
+        needs_packing = variant.kernel.is_written or variant.kernel.packed_as
+        if needs_packing and not (self.is_packed and self.reorder):
             variant = Variant(view, self.cpu)
             withdraw(self.knobs, "instruction")
         style = self.style(variant.lanes)
@@ -167,7 +166,7 @@ class RegisterTiles(CpuRule[Contraction]):
             plain["dot"] = DotVariant(view, cpu)
         found: dict[str, dict[str, TileModel]] = defaultdict(dict)
         for kernel, (name, variant) in product(MICRO_KERNELS.values(), plain.items()):
-            if _can_run(kernel, variant):
+            if kernel.runs_on(cpu) and _can_run(kernel, variant):
                 found[kernel.name][name] = TileModel(Variant(variant.view, cpu, kernel, constants))
         return {**found, PLAIN.name: {name: TileModel(variant) for name, variant in plain.items()}}
 
@@ -203,10 +202,8 @@ class RegisterTiles(CpuRule[Contraction]):
     @cached_property
     def strided_strips(self) -> list[Access]:
         """Strips are read in place, unless each step of the depth would touch a new cache line."""
-        view, stage = self.model.view, self.view.stage
-        takes_one_step = (
-            self.model.variant.step_depth == 1 and not self.model.variant.kernel.packed_as
-        )
+        view, variant, stage = self.model.view, self.model.variant, self.view.stage
+        takes_one_step = variant.step_depth == 1 and not variant.kernel.packed_as
         if not takes_one_step or len(stage.reduced) != 1 or not is_contraction(stage):
             return []
         if view.columns < _STRIPS_TO_REPAY_PACKING * self.tile[1]:
@@ -232,9 +229,8 @@ class RegisterTiles(CpuRule[Contraction]):
     def block_depth(self) -> int:
         """Blocking may change the order of the terms, and needs room for the sums to wait in."""
         stage = self.view.stage
-        can_wait = stage.spatial and all(axis.is_static for axis in stage.axes)
         can_reorder = self.model.variant.step_depth == 1 and split_updates(stage.block.body)
-        is_blocked = stage.reduced and can_wait and can_reorder
+        is_blocked = stage.reduced and stage.spatial and stage.is_static and can_reorder
         return even_part(self.depth, self.block_k) if is_blocked else self.depth
 
     @cached_property
@@ -248,8 +244,7 @@ class RegisterTiles(CpuRule[Contraction]):
         """With an emulated type, a tile that spills or has ragged edges takes minutes to build."""
         stage, features = self.view.stage, self.cpu.features
         emulated = ("float8",) if {"f16c", "neon"} & features else ("float8", "float16")
-        is_large = self.model.registers(*self.tile) > self.cpu.registers
-        is_large = is_large or not all(axis.is_static for axis in stage.axes)
+        is_large = self.model.registers(*self.tile) > self.cpu.registers or not stage.is_static
         return is_large and any(a.dtype.startswith(emulated) for a in stage.reads + stage.writes)
 
     def _cycles(self, model: TileModel, tile_m: int, tile_n: int) -> float:
@@ -284,15 +279,13 @@ def _can_run(kernel: MicroKernel, variant: Variant) -> bool:
     """It takes one strip and one panel, and must find each group's members side by side."""
     view, stage = variant.view, variant.view.stage
     if kernel.takes_nibbles:
-        return (
-            kernel.runs_on(variant.cpu) and bool(view.panels) and NibbleProduct.is_summed_by(stage)
-        )
+        return bool(view.panels) and NibbleProduct.is_summed_by(stage)
     types = product_types(stage, from_zero=False)
     shared = [operand for operand in view.operands if not view.has_columns(operand)]
     if not (types and stage.reduced and len(variant.panels) == len(shared) == 1):
         return False
     (strip,), (panel,), k = shared, variant.panels, stage.reduced[-1]
-    if (strip.dtype, panel.dtype, types[2]) not in kernel.types or not kernel.runs_on(variant.cpu):
+    if (strip.dtype, panel.dtype, types[2]) not in kernel.types:
         return False
     in_place = strip.stride(k) == 1 and strip.dimensions(k) == [len(strip.indices) - 1]
     is_ready = view.can_pack(strip, k) or (in_place and not kernel.packed_as)

@@ -9,6 +9,7 @@ from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV
 
 from schedlib.analysis.contraction import Contraction
+from schedlib.analysis.ir import ceil_div
 from schedlib.analysis.packed_words import fields_in_a_word
 from schedlib.analysis.stages import Access, guessed_volume
 from schedlib.base import marks
@@ -77,9 +78,8 @@ class Variant:
     def widened(self, operand: Access) -> str | None:
         """The type that packing gives an operand, if it is not its own. Weights stay small."""
         is_weights = operand in self.panels and operand.buffer in self._constants
-        return (
-            None if is_weights or self.kernel.packed_as == operand.dtype else self.kernel.packed_as
-        )
+        wide = self.kernel.packed_as
+        return None if is_weights or wide == operand.dtype else wide
 
     def held(self, tile_m: int, vectors: int) -> tuple[list[Access], int]:
         """The side that waits in registers while the other passes, and its length in vectors."""
@@ -111,9 +111,8 @@ class Variant:
             copied = [o for o in shared if self.widened(o) or (group > 1 and o.stride(k) != 1)]
             strips = [pack(operand, k, None, self.widened(operand)) for operand in copied]
             interleaved = (k, group) if group > 1 else None
-        return strips, [
-            pack(o, view.column, tile_n, self.widened(o), interleaved) for o in self.panels
-        ]
+        panels = [pack(o, view.column, tile_n, self.widened(o), interleaved) for o in self.panels]
+        return strips, panels
 
     def split_depth(self, sch: Schedule, k: list[LoopRV], tile_k: int) -> list[list[LoopRV]]:
         """(loops, unrolled loops, the loop that one instruction stands for)"""
@@ -149,7 +148,7 @@ class DotVariant(Variant):
 
     def cycles(self, step: float, sums: int) -> float:
         chip, run = self.cpu.chip, guessed_volume(self.view.depth_run)
-        steps = -(-run // min(self.lanes, 1 << (run.bit_length() - 1)))
+        steps = ceil_div(run, min(self.lanes, 1 << (run.bit_length() - 1)))
         return self.view.depth / run * (chip.dot_stall * steps * step + sums * chip.fold_cycles)
 
     def unrolling(self, sums: int) -> int:

@@ -2,9 +2,6 @@
 or for each few columns.
 """
 
-from tvm.s_tir import Schedule
-from tvm.s_tir.schedule import LoopRV
-
 from schedlib.analysis.dataflow import Member
 from schedlib.analysis.stages import Axis, Stage
 from schedlib.schedules.epilogue import attach, claim_epilogue
@@ -44,11 +41,10 @@ def schedule_by_row(program: Program, members: list[Member], threads: int) -> No
     own_loops = [*(program.moved_loops(member.stage) for member in members[:-1]), loops]
     sch.bind(sch.fuse(*rows), "blockIdx.x")
     for member, own in zip(members, own_loops, strict=True):
-        block = program.take(member.stage)
-        shared = [
-            loop for axis, loop in own.items() if axis.is_reduction == member.stage.is_reduction
-        ]
-        _share(sch, shared or [sch.add_unit_loop(block)], threads)
+        block, is_reduction = program.take(member.stage), member.stage.is_reduction
+        shared = [loop for axis, loop in own.items() if axis.is_reduction == is_reduction]
+        fused = sch.fuse(*shared or [sch.add_unit_loop(block)])
+        sch.bind(sch.split(fused, [None, threads])[1], "threadIdx.x")
 
 
 def schedule_by_column(
@@ -81,7 +77,3 @@ def schedule_by_column(
     final_groups, lane = sch.split(across, [None, lanes])
     sch.bind(sch.split(lane, [None, lanes * slices])[1], "threadIdx.x")
     sch.bind(sch.merge(groups, sch.fuse(*outer, final_groups)), "blockIdx.x")
-
-
-def _share(sch: Schedule, loops: list[LoopRV], threads: int) -> None:
-    sch.bind(sch.split(sch.fuse(*loops), [None, threads])[1], "threadIdx.x")

@@ -80,9 +80,8 @@ def write_winograd(w: Writer, view: Winograd, tiling: WinogradTiling) -> None:
                     edges = ((top, i, height), (left, j, width))
                     tests = [x + d < extent for x, d, extent in edges if d >= extent % _TILE > 0]
                     for _ in w.only_if(tirx.all(*tests) if tests else True):
-                        w.add(
-                            substitute(at(view.output, n, top + i, left + j, o), {view.sum: value})
-                        )
+                        store = at(view.output, n, top + i, left + j, o)
+                        w.add(substitute(store, {view.sum: value}))
 
     with w.tasks([ceil_div(view.tiles, size)], tiling.parallel) as (block,):
         # A spare vector keeps a patch's places out of one set of the cache.

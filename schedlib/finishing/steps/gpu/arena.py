@@ -8,7 +8,7 @@ import math
 from tvm import ir, tirx
 
 from schedlib.analysis.edits import rewrite, sequence, substitute
-from schedlib.analysis.ir import bytes_of, dtype_of, find
+from schedlib.analysis.ir import bytes_of, ceil_div, dtype_of, find
 from schedlib.base import marks
 from schedlib.finishing.steps.gpu.banks import shared_tile
 from schedlib.target.gpu import COPY_BYTES, DYNAMIC_SHARED
@@ -48,7 +48,7 @@ def _with_arena(kernel: tirx.AttrStmt) -> tirx.Stmt:
 
 def _bytes(tile: ir.Var) -> int:
     size = math.prod(map(int, tile.ty.shape)) * bytes_of(dtype_of(tile))
-    return -(-size // COPY_BYTES) * COPY_BYTES
+    return ceil_div(size, COPY_BYTES) * COPY_BYTES
 
 
 def _view(tile: ir.Var, start: int) -> ir.Var:
