@@ -96,23 +96,20 @@ def _layer(
     bias: Input | None,
     places: Callable[..., tuple[Any, Any]],
 ) -> MeanVariance:
-    if bias is not None and [static(n) for n in _tensors(bias)[0].shape] != [static(shape[1])]:
-        raise SchedlibError(
-            f"bias must have the shape [{shape[1]}], not {_tensors(bias)[0].shape}."
-        )
+    shift = None if bias is None else _tensors(bias)[0]
+    if shift is not None and [*map(static, shift.shape)] != [static(shape[1])]:
+        raise SchedlibError(f"bias must have the shape [{shape[1]}], not {shift.shape}.")
     terms = _terms(x, weights)
     means, variances = te.compute(
         shape, lambda *i: _sum_both(terms(*places(*i)), axis=axes), "moments"
     )
 
     def mean(*i: ir.Var) -> ir.Expr:
-        return means(*i) if bias is None else means(*i) + _tensors(bias)[0][i[1]]
+        return means(*i) if shift is None else means(*i) + shift[i[1]]
 
     def variance(*i: ir.Var) -> ir.Expr:
         total = at_least_zero(variances(*i))
-        return (
-            total if bias is None or isinstance(bias, te.Tensor) else total + bias.variance_at(i[1])
-        )
+        return total + bias.variance_at(i[1]) if isinstance(bias, Gaussian) else total
 
     return MeanVariance(te.compute(shape, mean, "mean"), te.compute(shape, variance, "variance"))
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from tvm import ir, relax
 
+from schedlib.analysis.edits import substitute
 from schedlib.analysis.ir import op_name
 from schedlib.base.errors import SchedlibError, warn
 from schedlib.graph import rewriter, simplify
@@ -68,7 +69,7 @@ class _Annotator:
             ends_kernel = self._config.store_lowbit_output and name in {*MOVES, *AVERAGES, "concat"}
             narrow = ends_kernel or "max_pool" in name or (name == "multiply" and len(values) > 1)
             changed = {x: self._narrowed_version(graph, x) for x in values if narrow}
-            result = graph.emit(_with_operands(call, changed))
+            result = graph.emit(rewriter.with_arguments(call, substitute(call.args, changed)))
             stays_narrow = name in MOVES and changed.get(values[0], values[0]) in self._narrow
             (self._narrow if stays_narrow else self.wide).add(result)
             if stays_narrow:
@@ -85,12 +86,7 @@ class _Annotator:
             return None
         layer, dtype = self.names.next(kind, weights), str(call.ty.dtype)
         is_float = "float" in str(data.ty.dtype) and rewriter.shape_of(data) is not None
-        if (
-            layer.is_skipped
-            or not is_float
-            or not self._config.enables(name)
-            or weights.ty.ndim < 2
-        ):
+        if layer.is_skipped or not is_float or not config.enables(name) or weights.ty.ndim < 2:
             return None
         shape = [int(extent) for extent in rewriter.shape_of(weights) or []]
         axis = len(shape) - 1 if kind == "dense" else call.attrs.kernel_layout.index("O")
@@ -175,29 +171,20 @@ def check_bound(graph: rewriter.Graph, main: relax.Function, weights: ir.Expr, k
 
 def _adds_a_mask(call: ir.Call) -> bool:
     """No scale for a few bits serves both its huge values and the data beside them."""
-    sizes = [
-        np.abs(np.asarray(x, "float64"))
-        for x in map(rewriter.constant, operands_of(call))
-        if x is not None
-    ]
+    sizes = [np.abs(np.asarray(x, "float64")) for x in _constants_of(call)]
     is_joined = op_name(call) in ("add", "concat")
     return is_joined and any(x.size and x.max() >= _MASK_RANGE * max(x.min(), 1) for x in sizes)
 
 
-def _with_operands(call: ir.Call, changed: dict[ir.Var, ir.Var]) -> ir.Call:
-    def swap(value: ir.Expr) -> ir.Expr:
-        if isinstance(value, ir.Tuple):
-            return ir.Tuple([swap(field) for field in value.fields])
-        return changed.get(value, value) if isinstance(value, ir.Var) else value
-
-    return rewriter.with_arguments(call, [swap(argument) for argument in call.args])
+def _constants_of(call: ir.Call) -> list[np.ndarray]:
+    return [array for x in operands_of(call) if (array := rewriter.constant(x)) is not None]
 
 
 def _keeps_sign(call: ir.Call, name: str, inputs_never_negative: bool) -> bool:
     """Whether a call's result is never negative."""
     if name == "clip":
         return getattr(call.args[1], "value", -1) >= 0
-    constants = [array for x in operands_of(call) if (array := rewriter.constant(x)) is not None]
+    constants = _constants_of(call)
     constants_never_negative = all(array.min(initial=0) >= 0 for array in constants)
     if name == "nn.relu" or (name == "maximum" and constants and constants_never_negative):
         return True

@@ -18,6 +18,7 @@ _CHOICES = {
     "dtype_weight": ("int8", "int16", "int32"),
     "dtype_activation": ("int16", "int32"),
 }
+_LISTS = {"skip_conv_layers": Integral, "debug_enabled_ops": str, "skip": str}  # and their items
 # The modes that heed each field, where that is not static mode alone.
 _MODES = {
     **dict.fromkeys(
@@ -78,14 +79,9 @@ class QConfig:
         if not isinstance(self.percentile, Real) or not 0 < self.percentile <= 100:
             self._reject("percentile", "above 0 and at most 100")
         self._check_mode()
-        object.__setattr__(
-            self, "skip", [self.skip] if isinstance(self.skip, str) else self.skip or ()
-        )
-        for name, item_type in (
-            ("skip_conv_layers", Integral),
-            ("debug_enabled_ops", str),
-            ("skip", str),
-        ):
+        skip = [self.skip] if isinstance(self.skip, str) else self.skip or ()
+        object.__setattr__(self, "skip", skip)
+        for name, item_type in _LISTS.items():
             if (items := getattr(self, name)) is not None:
                 frozen = tuple(items) if isinstance(items, Iterable) else (None,)
                 if isinstance(items, str) or not all(isinstance(x, item_type) for x in frozen):

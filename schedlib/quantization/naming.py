@@ -41,9 +41,8 @@ class Names:
         matched = {p for p in config.skip for name in names if p == name or fnmatchcase(name, p)}
         self._unmatched -= matched
         is_listed = kind == "conv" and number in (config.skip_conv_layers or ())
-        return Named(
-            names[0], bool(matched) or is_listed or (kind == "dense" and config.skip_dense_layer)
-        )
+        is_listed = is_listed or (kind == "dense" and config.skip_dense_layer)
+        return Named(names[0], bool(matched) or is_listed)
 
     def check_all_matched(self) -> None:
         if self._unmatched:

@@ -137,11 +137,8 @@ class _Realizer:
         doublings = np.ceil(np.log2(np.maximum(reach / finest / self._room, 1)))
         scale = np.asarray(finest * 2**doublings)
         own_reach = max(map(np.max, reaches[: len(known)]))
-        if any(
-            ((scale > finest) & (scale * _STEPS > own_reach + np.abs(c))).any()
-            for c in constants
-            if is_add
-        ):
+        is_coarse = [(scale > finest) & (scale * _STEPS > own_reach + np.abs(c)) for c in constants]
+        if is_add and any(map(np.any, is_coarse)):
             return None  # A huge constant, such as a mask, would leave the data no digits.
         if not is_add and scale > finest and scale * _STEPS > own_reach:
             return None
@@ -163,11 +160,8 @@ class _Realizer:
             y = self._known[right]
         elif np.isfinite(factors).all():  # A constant's magnitude goes into the scale, exactly.
             signs = as_constant(np.asarray(np.sign(factors), self._wide))
-            y = Scaled(
-                signs,
-                np.where(factors == 0, 1, np.abs(np.asarray(factors, "float64"))),
-                np.ones(()),
-            )
+            magnitudes = np.where(factors == 0, 1, np.abs(np.asarray(factors, "float64")))
+            y = Scaled(signs, magnitudes, np.ones(()))
         else:
             return None
         if np.max(x.bound * y.bound) >= 2 * self._room:

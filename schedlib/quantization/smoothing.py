@@ -39,12 +39,8 @@ def smooth(mod: ir.IRModule, calibration: Any, strength: float) -> ir.IRModule:
 
     for tensors in watched(mod, look, calibration):
         for number, values in tensors.items():
-            largest = (
-                np.abs(np.asarray(values, "float32"))
-                .reshape(-1, values.shape[-1])
-                .max(0, initial=0)
-            )
-            inputs[number] = np.maximum(inputs[number], largest)
+            rows = np.asarray(values, "float32").reshape(-1, values.shape[-1])
+            inputs[number] = np.maximum(inputs[number], np.abs(rows).max(0, initial=0))
     numbers.clear()
     divided: dict[ir.Expr, ir.Expr] = {}
 

@@ -81,9 +81,8 @@ class _Rewriter:
         if len(matrix) * 255 * 127 >= 2**31:
             warn(f"{name} sums {len(matrix)} products, which could overflow. It stays in float.")
             return None
-        weights, scales = self._symmetric(
-            name, matrix, 0 if config.per_channel else None, config.nbit_weight
-        )
+        axis = 0 if config.per_channel else None
+        weights, scales = self._symmetric(name, matrix, axis, config.nbit_weight)
         dtype = "uint8" if config.use_unsigned else "int8"
         rounded = graph.builder.emit_te(_round_tokens, x, dtype, primfunc_name_hint="round_tokens")
         whole, step, origin = (graph.emit(rounded[i]) for i in range(3))
@@ -101,9 +100,7 @@ class _Rewriter:
         zeros = np.round(-low / scales)
         codes = np.clip(np.round(groups / scales[:, None]) + zeros[:, None], 0, top)
         codes = np.asarray(codes, "uint8").reshape(padded.shape)[: len(matrix)]
-        weights = GroupedWeights(
-            codes, scales, np.asarray(zeros, "uint8"), 4 if top < 16 else 8, group
-        )
+        weights = GroupedWeights(codes, scales, zeros.astype("uint8"), 4 if top < 16 else 8, group)
         self._note(name, matrix, weights.dequantized(), scales)
         return grouped_matmul(graph.builder, x, weights, config.round_inputs)
 
