@@ -7,7 +7,7 @@ from typing import Any
 from tvm import ir, sym, tirx
 
 from schedlib.analysis.edits import constant_like, rewrite, substitute
-from schedlib.analysis.ir import chained_by, dtype_of, find, same, static
+from schedlib.analysis.ir import chained_by, distinct, dtype_of, find, same, static
 from schedlib.analysis.stages import Stage
 from schedlib.base.errors import DoesNotFit
 
@@ -37,11 +37,7 @@ class Elements:
 
     def reductions(self, expr: ir.Expr) -> list[ir.TensorLoad]:
         """The different results of reductions that an expression reads."""
-        found: list[ir.TensorLoad] = []
-        for load in find(expr, ir.TensorLoad):
-            if load.source in self._stages and not any(same(load, other) for other in found):
-                found.append(load)
-        return found
+        return distinct(load for load in find(expr, ir.TensorLoad) if load.source in self._stages)
 
     def stage(self, load: ir.TensorLoad) -> Stage:
         return self._stages[load.source]
@@ -66,9 +62,8 @@ class Elements:
     def _simplified(self, index: ir.Expr) -> ir.Expr:
         if isinstance(index, ir.Var | tirx.IntImm):
             return index
-        return self._analyzer.simplify(
-            rewrite(index, (tirx.FloorDiv, tirx.FloorMod), self._divided)
-        )
+        index = rewrite(index, (tirx.FloorDiv, tirx.FloorMod), self._divided)
+        return self._analyzer.simplify(index)
 
     def _divided(self, division: Any) -> ir.Expr:
         """A reshape spells `i` as `(b·n + i) % n`, which TVM cannot undo if `n` is a symbol."""

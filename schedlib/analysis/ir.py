@@ -1,5 +1,6 @@
 """Small queries on TIR that this version of TVM does not expose."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import tvm
@@ -20,6 +21,11 @@ def variables(node: Any) -> set[ir.Var]:
 
 def same(left: Any, right: Any) -> bool:
     return bool(tvm_ffi.structural_equal(left, right))
+
+
+def distinct(nodes: Iterable[Any]) -> list[Any]:
+    """The first of each that are the `same`."""
+    return [key.key for key in dict.fromkeys(map(tvm_ffi.StructuralKey, nodes))]
 
 
 def static(value: Any) -> int | None:

@@ -5,7 +5,7 @@ It cannot for a slice of a symbolic extent. Such a stage is said to read the who
 
 from tvm import ir, s_tir, tirx
 
-from schedlib.analysis.edits import constant_like, rewrite, with_parts
+from schedlib.analysis.edits import rewrite, with_parts
 from schedlib.analysis.ir import find, static
 from schedlib.base import ffi
 
@@ -26,8 +26,7 @@ def with_provable_cover(func: tirx.PrimFunc) -> tirx.PrimFunc:
         is_plain = all(isinstance(r.min, ir.Var) or static(r.min) == 0 for r in read.region)
         if is_plain or read.source not in written:
             return read
-        whole = [ir.Range.from_min_extent(constant_like(n, 0), n) for n in read.source.ty.shape]
-        return tirx.BufferRegion(read.source, whole)
+        return tirx.BufferRegion(read.source, [*map(ir.Range, read.source.ty.shape)])
 
     def cover(block: s_tir.SBlock) -> s_tir.SBlock:
         reads = [*map(widened, block.reads)]

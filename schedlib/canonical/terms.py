@@ -8,7 +8,7 @@ from tvm_ffi import StructuralKey
 
 from schedlib.analysis.edits import rewrite, substitute
 from schedlib.analysis.effects import OPERATIONS, Speculation, has_costly_call, is_costly_call
-from schedlib.analysis.ir import find, variables
+from schedlib.analysis.ir import distinct, find, variables
 from schedlib.analysis.reducers import split_updates
 from schedlib.analysis.stages import Stage
 from schedlib.canonical.computes import Compute, Values
@@ -21,8 +21,8 @@ def repeats_a_call(stage: Stage) -> bool:
     """Whether the outputs of a reducer, other than sums and maxima, share an `exp` or the like."""
     if len(stage.writes) < 2 or not stage.is_costly or split_updates(stage.block.body):
         return False
-    calls = [StructuralKey(c) for c in find(stage.block.body, ir.Call) if is_costly_call(c)]
-    return len(set(calls)) < len(calls)
+    calls = [*filter(is_costly_call, find(stage.block.body, ir.Call))]
+    return len(distinct(calls)) < len(calls)
 
 
 def share_terms(compute: Compute) -> Compute:

@@ -13,6 +13,7 @@ from tvm import ir, tirx
 from schedlib.analysis.edits import rewrite
 from schedlib.analysis.ir import dtype_of, op_name
 from schedlib.analysis.loops import let
+from schedlib.schedules.writing import real
 
 # (exp(r) - 1 - r) / r² on |r| ≤ ln(2)/2, lowest power first.
 _EXP = (0.499999934, 0.1666652, 0.0416683958, 0.00836879682, 0.00138144331)
@@ -76,19 +77,19 @@ def _exp(x: ir.Expr) -> ir.Expr:
         whole = n.astype("float32")
         # n reaches 128, whose power of two is not a float, so scale by 2ⁿ⁻¹ and then by 2.
         half_scale = tirx.reinterpret("float32", (n + 126) << 23)
-        rest = whole * _float(-_LN2_LOW) + (whole * _float(-_LN2_HIGH) + bounded)
+        rest = whole * real(-_LN2_LOW) + (whole * real(-_LN2_HIGH) + bounded)
         return let(rest, lambda r: _polynomial([2, 2, *(2 * c for c in _EXP)], r)) * half_scale
 
     def reduced(bounded: ir.Expr) -> ir.Expr:
-        rounded = tirx.reinterpret("int32", bounded * _float(math.log2(math.e)) + _float(_ROUNDER))
+        rounded = tirx.reinterpret("int32", bounded * real(math.log2(math.e)) + real(_ROUNDER))
         return let(rounded - _ROUNDER_BITS, lambda n: scaled(bounded, n))
 
     value = let(_clamp(x, _EXP_LOWEST, _EXP_HIGHEST), reduced)
-    return tirx.Select(x < _float(_EXP_LOWEST), _float(0), value)
+    return tirx.Select(x < real(_EXP_LOWEST), real(0), value)
 
 
 def _sigmoid(x: ir.Expr) -> ir.Expr:
-    return _float(1) / (_float(1) + let(-x, _exp))
+    return real(1) / (real(1) + let(-x, _exp))
 
 
 def _saturating(
@@ -99,26 +100,22 @@ def _saturating(
     def function(x: ir.Expr) -> ir.Expr:
         ratio = let(x * x, lambda square: _polynomial(above, square) / _polynomial(below, square))
         value = let(x * ratio, lambda y: _clamp(y, -1, 1))
-        value = tirx.Select(x < _float(-limit), _float(-1), value)
-        return tirx.Select(x > _float(limit), _float(1), value)
+        value = tirx.Select(x < real(-limit), real(-1), value)
+        return tirx.Select(x > real(limit), real(1), value)
 
     return function
 
 
 def _polynomial(coefficients: Sequence[float], x: ir.Expr) -> ir.Expr:
-    value = _float(coefficients[-1])
+    value = real(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
-        value = value * x + _float(coefficient)
+        value = value * x + real(coefficient)
     return value
 
 
 def _clamp(x: ir.Expr, low: float, high: float) -> ir.Expr:
-    below_high = tirx.Select(_float(high) < x, _float(high), x)
-    return let(below_high, lambda y: tirx.Select(y < _float(low), _float(low), y))
-
-
-def _float(value: float) -> ir.Expr:
-    return tirx.FloatImm("float32", value)
+    below_high = tirx.Select(real(high) < x, real(high), x)
+    return let(below_high, lambda y: tirx.Select(y < real(low), real(low), y))
 
 
 INLINED = {"exp": _exp, "sigmoid": _sigmoid, "erf": _saturating(*_ERF), "tanh": _saturating(*_TANH)}

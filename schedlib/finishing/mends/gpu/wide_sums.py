@@ -45,9 +45,8 @@ def widen_sums(body: tirx.Stmt) -> tirx.Stmt:
         if isinstance(node, tirx.AttrStmt) and node.attr_key == "reduce_scope":
             call = node.body.value
             call = ir.Call(call.op, [*map(unrounded, call.args)], ret_ty=call.ty)
-            return tirx.AttrStmt(
-                _widened(node.node), node.attr_key, node.value, tirx.Evaluate(call)
-            )
+            reducer = _widened(node.node)
+            return tirx.AttrStmt(reducer, node.attr_key, node.value, tirx.Evaluate(call))
         return node
 
     kinds = (ir.TensorLoad, tirx.BufferStore, tirx.AttrStmt)
