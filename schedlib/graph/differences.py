@@ -12,9 +12,11 @@ from tvm import ir, relax
 from tvm_ffi import StructuralKey
 
 from schedlib.analysis.edits import rewrite, substitute
-from schedlib.analysis.ir import find, op_name, same
+from schedlib.analysis.ir import find, op_name, same, variables
 from schedlib.analysis.stages import guess
 from schedlib.graph.rewriter import shape_of
+
+SIZE = "size"  # the name of each input that only gives a symbol its value
 
 
 @dataclass(eq=False)
@@ -51,6 +53,7 @@ class _Side:
         self.mod, bindings = mod, find(body, relax.VarBinding)
         self.values = {b.var: b.value for b in bindings if not find(b.value, relax.SeqExpr)}
         self.values[result] = body.body
+        self.batches = variables([(shape_of(param) or [])[:1] for param in mod[name].params])
         self.places = {b.var: place for place, b in enumerate(find(body, relax.Binding))}
 
     def callees(self, values: Any) -> dict[ir.GlobalVar, Any]:
@@ -58,20 +61,21 @@ class _Side:
 
     def slice(self, end: ir.Var, inner: set[ir.Var]) -> tuple[list[ir.Var], list[ir.Var]]:
         """What leads to `end` through `inner` variables, in order, and what that starts from."""
-        steps, starts = [end], dict[ir.Var, None]()
-        for step in steps:
-            for var in find(self.values[step], ir.Var):
+        steps, starts, pending = set[ir.Var](), dict[ir.Var, None](), [end]
+        while pending:
+            for var in find(self.values[pending.pop()], ir.Var):
                 if var in self.values and var in inner:
-                    steps += [] if any(map(var.same_as, steps)) else [var]
+                    pending += [] if var in steps else [var]
+                    steps.add(var)
                 elif not isinstance(var.ty, ir.PrimType):
                     starts[var] = None
-        return [*sorted(steps[1:], key=self.places.__getitem__), end], [*starts]
+        return [*sorted(steps, key=self.places.__getitem__), end], [*starts]
 
-    def module(self, steps: list[ir.Var], inputs: list[ir.Var]) -> ir.IRModule:
+    def module(self, steps: list[ir.Var], inputs: list[ir.Var], sizes: list[Any]) -> ir.IRModule:
         names = {var: relax.Var("x", var.ty) for var in inputs}
         values = [self.values[step] for step in steps]
         builder = relax.BlockBuilder(ir.IRModule(self.callees(values)))
-        with builder.function("main", [*names.values()]):
+        with builder.function("main", [*(relax.Var(SIZE, ty) for ty in sizes), *names.values()]):
             with builder.dataflow():
                 for step, value in zip(steps, values, strict=True):
                     names[step] = builder.emit(substitute(value, names))
@@ -85,33 +89,33 @@ def _differs(var: ir.Var, old: _Side, new: _Side) -> bool:
     return not same(mine, theirs)
 
 
+def _to_look_past(starts: list[ir.Var], new_starts: list[ir.Var], old: _Side) -> ir.Var | None:
+    """Inputs are made up one by one, so neither side may get a value that the other works out."""
+    made = sorted({*starts, *new_starts} & old.values.keys(), key=old.places.__getitem__)
+    if shapeless := [var for var in made if shape_of(var) is None]:
+        return shapeless[-1]
+    dropped, added = set(starts) - set(new_starts), set(new_starts) - set(starts)
+    if not dropped.isdisjoint(made):
+        return [var for var in made if var in dropped | added][-1]
+    between = old.values.keys() - added
+    return next((v for v in made if added and added & {*old.slice(v, between)[1]}), None)
+
+
 def _region(end: ir.Var, old: _Side, new: _Side) -> Region:
-    """If one side reads a value and the other what it is made from, both start from that."""
     inner = old.values.keys() ^ new.values.keys()
-
-    def place(var: ir.Var) -> int:
-        return old.places.get(var, -1)
-
     while True:
         (steps, starts), (new_steps, new_starts) = old.slice(end, inner), new.slice(end, inner)
-        inputs, odd = [*dict.fromkeys(starts + new_starts)], set(starts) ^ set(new_starts)
-        made = [var for var in inputs if var in old.values]
-        later = [var for var in made if odd and place(var) > min(map(place, odd))]
-        choices = (
-            [v for v in made if shape_of(v) is None] or [v for v in later if v in odd] or later
-        )
-        if not choices:
+        if (passed := _to_look_past(starts, new_starts, old)) is None:
             break
-        inner.add(max(choices, key=place))
+        inner.add(passed)
     values = [old.values[step] for step in steps]
-    tensors = [*inputs, *steps, *find(values, ir.GenericConst)]
-    shapes = [shape_of(tensor) or [] for tensor in tensors]
-    # An extent such as 4·n defines no symbol, so each gets an input of its own.
+    inputs = [*dict.fromkeys(starts + new_starts)]
+    shapes = [shape_of(x) or [] for x in [*inputs, *steps, *find(values, ir.GenericConst)]]
     numbers = [x for t in find(values, ir.Tuple) for x in t.fields if isinstance(x.ty, ir.PrimType)]
-    symbols = [
-        var for var in dict.fromkeys(find([shapes, numbers], ir.Var)) if var not in old.values
-    ]
-    inputs = [*(relax.Var("size", relax.TensorType([n], "bool")) for n in symbols), *inputs]
+    symbols = [v for v in dict.fromkeys(find([shapes, numbers], ir.Var)) if v not in old.values]
+    # An extent such as 4·n defines no symbol, so each gets an input, where only a batch is first.
+    sizes = [relax.TensorType([n] if n in old.batches else [1, n], "bool") for n in symbols]
+    sides = old.module(steps, inputs, sizes), new.module(new_steps, inputs, sizes)
     names = [callee.name_hint for callee in old.callees(values)] or [*map(op_name, values)]
     elements = sum(math.prod(map(guess, shape)) for shape in shapes)
-    return Region(old.module(steps, inputs), new.module(new_steps, inputs), names[-1], elements)
+    return Region(*sides, names[-1], elements)

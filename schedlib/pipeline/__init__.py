@@ -83,6 +83,8 @@ class Pipeline:
                 message += f" Its targets are: {'; '.join(stored)}."
             if len(self.subjects) < len(self.selected):
                 message += " Functions that are already scheduled cannot take one."
+            for form in self.forms.out_of_reach(self.given):
+                message += f" It was tuned in {form.description}: give the module before prepare."
             if self.options.strict:
                 raise SchedlibError(f"{message} Run schedlib.tune, or leave out strict.")
             self.warnings.append(f"{message} They keep their default schedules.")

@@ -51,6 +51,7 @@ class Forms:
 
     def __init__(self, options: Options, loader: Loader | None = None):
         self._options, self._loader = options, loader
+        self._named = loader.work_dir.journal.verdicts if loader else {}
         self.warnings: list[str] = []
         self.changes: list[Change] = []  # that made the chosen graph
         self.prepared = cache(lambda mod: graph.prepare(mod, options.target, options.precision))
@@ -67,6 +68,13 @@ class Forms:
         """What `prepare` remembered, unless the module has been edited since."""
         source = getattr(prepared, _SOURCE, None)
         return source if source is not None and same(self.prepared(source), prepared) else None
+
+    def out_of_reach(self, mod: ir.IRModule) -> list[Form]:
+        """Those that the work dir has taken, and that need operators which `mod` no longer has."""
+        if graph.high_level_operators(mod) or self.source_of(mod) is not None:
+            return []
+        forms = self._asked(Level.OPERATORS)
+        return [f for f in forms if any(v.is_taken for v in self._named.get(f.name, []))]
 
     def choose_graph(self, mod: ir.IRModule) -> ir.IRModule:
         """It takes each form that applies, unless the work dir speaks against it."""
@@ -142,9 +150,8 @@ class Forms:
         """`mod` is the `chosen` graph once finished, and `originals` are its functions before."""
         finish = partial(finished_by_default, options=self._options)
         context = Context(self._options.target, originals=originals, finish=finish)
-        named = self._loader.work_dir.journal.verdicts if self._loader else {}
         for form in self._asked(Level.FINISHED):
-            change = self._change(form, chosen) if form.name in named else None
+            change = self._change(form, chosen) if form.name in self._named else None
             if not change or self._takes(change, True):
                 mod = new.code if (new := self._rewritten(form, mod, context)) else mod
         return mod
@@ -191,7 +198,7 @@ class Forms:
             return None
 
     def _verdict(self, change: Change) -> Verdict | None:
-        if not self._loader or change.form.name not in self._loader.work_dir.journal.verdicts:
+        if not self._loader or change.form.name not in self._named:
             return None
         journal, key = self._loader.work_dir.journal, target_key(self._options.target)
         own = journal.verdict(change.form.name, change.digest, key)

@@ -13,12 +13,13 @@ from tvm import ir, relax
 
 from schedlib import graph
 from schedlib.analysis.ir import dtype_of, find, prim_funcs
-from schedlib.base.errors import SchedlibError
+from schedlib.base.errors import TVM_ERRORS, SchedlibError, summarize
+from schedlib.graph.differences import SIZE
 from schedlib.graph.rewriter import shape_of
 from schedlib.target.resolve import resolve_target
 from schedlib.tuning.replay import sites_of
 from schedlib.tuning.samples import Kind, Sampler, Sizes, evaluate, is_short_float
-from schedlib.tuning.sizes import Wanted, is_valid, model_symbols, timed_sizes
+from schedlib.tuning.sizes import Wanted, is_valid, timed_sizes
 from schedlib.tuning.verification import Case, Expected, Reference, largest, unscheduled_model
 
 # Shares of the largest output: for sums in another order, and at most for a step of rounding.
@@ -28,7 +29,8 @@ _STEPPED_SHARE = 0.01  # of the outputs, which a byte that is rounded the other 
 
 def region_reference(serialized: str, wanted: Wanted) -> Reference:
     mod, run = _runner(serialized)
-    symbols = model_symbols(mod)
+    shapes = [shape_of(param) or [] for param in mod["main"].params if param.name == SIZE]
+    symbols = {shape[-1]: len(shape) == 1 for shape in shapes}
 
     def calls(sizes: Sizes) -> list[Any]:
         return [(mod[site.name], site.sizes) for site in sites_of(mod, sizes)]
@@ -38,17 +40,20 @@ def region_reference(serialized: str, wanted: Wanted) -> Reference:
     choices = [unequal] if symbols and all(is_valid(*call) for call in calls(unequal)) else []
     asked = {name: sizes for name, sizes in wanted.items() if all(sizes)}
     types = {dtype_of(x) for f in prim_funcs(mod).values() for x in find(f.body, ir.TensorLoad)}
-    cases = []
+    cases, cause = [], "none of the usual sizes is valid for it, so give sizes"
     for sizes in [*choices, *timed_sizes(symbols, asked, calls)]:
-        for positive in (False, True):
-            outputs = run(arguments := _made_up(mod, sizes, positive))
-            if all(np.isfinite(output).all() for output in outputs):
-                break
-        cases.append(
-            Case(arguments, {i: _answer(x, types) for i, x in enumerate(outputs)}, "result")
-        )
+        try:
+            for positive in (False, True):
+                outputs = run(arguments := _made_up(mod, sizes, positive))
+                if all(np.isfinite(output).all() for output in outputs):
+                    break
+        except TVM_ERRORS as error:  # The model may never meet these sizes.
+            cause = summarize(error)
+            continue
+        answers = {position: _answer(output, types) for position, output in enumerate(outputs)}
+        cases.append(Case(arguments, answers, "result"))
     if not cases:
-        raise SchedlibError("none of the usual sizes is valid for it, so give sizes")
+        raise SchedlibError(cause)
     return Reference(cases)
 
 

@@ -16,6 +16,7 @@ from schedlib.analysis.tunability import symbols_of
 from schedlib.base.errors import DoesNotFit
 from schedlib.finishing import as_written
 from schedlib.finishing.mends.narrow_floats import with_float32_for
+from schedlib.pipeline.index_checks import with_index_checks
 from schedlib.pipeline.modules import unscheduled_only, with_functions
 from schedlib.rules.recipe import new_schedule
 from schedlib.schedules.program import Program
@@ -201,10 +202,10 @@ def _rounding_error(output: np.ndarray, exact: np.ndarray) -> float:
 
 
 def unscheduled_model(mod: ir.IRModule) -> relax.VirtualMachine:
-    """On this machine, with each function as it is written."""
+    """On this machine, with each function as it is written, and kept inside its tensors."""
     functions = unscheduled_only(prim_funcs(mod))
-    mod = with_functions(mod, {name: _as_reference(func) for name, func in functions.items()})
-    return relax.VirtualMachine(_built_quickly(mod), tvm.cpu())
+    checked = {name: with_index_checks(_as_reference(f), f) for name, f in functions.items()}
+    return relax.VirtualMachine(_built_quickly(with_functions(mod, checked)), tvm.cpu())
 
 
 def _as_reference(func: tirx.PrimFunc) -> tirx.PrimFunc:

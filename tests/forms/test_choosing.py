@@ -6,7 +6,7 @@ import pytest
 from onnx_models import one_node, transformer
 from stored import store_as_a_stock_tuner
 from support import assert_close, random_array, relax_model, run_model
-from tvm import relax
+from tvm import ir, relax
 
 import schedlib
 from schedlib import SchedlibError, SchedlibWarning
@@ -20,6 +20,7 @@ from schedlib.graph.rewriter import rewrite_graph
 from schedlib.tuning.budget import OutOfTime
 from schedlib.tuning.evidence import Gain
 from schedlib.tuning.referee import Examiner
+from schedlib.tuning.region_checks import region_mistake, region_reference
 
 op, RNG = relax.op, np.random.default_rng(0)
 X = random_array(RNG, (9, 20))
@@ -111,6 +112,18 @@ def test_a_form_that_is_clearly_slower_is_dropped(monkeypatch, tmp_path, ratio, 
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(
+    ("form", "make"), [("integers", lambda: quantized_product()[0]), ("in place", side_by_side)]
+)
+def test_forms_before_and_after_the_schedules_race_too(monkeypatch, tmp_path, form, make):
+    monkeypatch.setattr("schedlib.tuning.referee._WORTH_A_RACE", 0)
+    monkeypatch.setattr("schedlib.tuning.racing.Race.gain", lambda *_: Gain(1, 0))
+    tune(mod := make(), tmp_path, max_trials=4)
+    assert (findings(tmp_path, form)[-1], forms_of(mod, tmp_path)) == ("slower", [])
+    assert "_in_place" not in schedlib.compile(mod, work_dir=tmp_path).as_text()
+
+
+@pytest.mark.long
 def test_checks_that_the_budget_cut_short_carry_on(monkeypatch, tmp_path):
     def halves(x):
         return op.concat([op.matmul(x, weights(20, 32)) for _ in "ab"], 0)
@@ -160,20 +173,43 @@ def test_a_form_that_raises_costs_a_warning(monkeypatch, level):
     assert_close(run_model(built, X), run_model(mod, X))
 
 
-def test_both_sides_of_a_region_start_from_the_same_values():
+@pytest.mark.parametrize("keeps_the_sum", [False, True])
+def test_both_sides_of_a_region_start_from_the_same_values(keeps_the_sum):
     def layers(x):
-        doubled = relax.BlockBuilder.current().emit(x + x)
-        return op.tanh(op.exp(doubled) * op.sin(doubled))
+        emit = relax.BlockBuilder.current().emit
+        doubled = emit(x + x)
+        return op.tanh(op.subtract(emit(op.cos(x * x)), doubled) * op.sin(doubled))
 
     def past_the_sum(graph, call):
-        inner = graph.producer(call.args[0], "add") if call.op.name == "relax.exp" else None
-        return op.square(graph.emit(op.exp(inner.args[0]))) if inner else None
+        if call.op.name != "relax.subtract":
+            return None
+        (other, doubled), x = call.args, graph.producer(call.args[1], "add").args[0]
+        return other - x - (doubled - x if keeps_the_sum else x)
 
     mod = relax_model(layers, X)
-    regions = changed_regions(mod, rewrite_graph(mod, past_the_sum))
-    assert [(region.name, len(region.before["main"].params)) for region in regions] == [("exp", 1)]
-    assert_close(run_model(regions[0].before, X), np.exp(2 * X))
-    assert_close(run_model(regions[0].after, X), np.exp(2 * X))
+    (region,) = changed_regions(mod, rewrite_graph(mod, past_the_sum))
+    assert "cos" not in region.before.script()
+    inputs = [random_array(RNG, X.shape) for _ in region.before["main"].params]
+    assert_close(run_model(region.after, *inputs), run_model(region.before, *inputs))
+
+
+def test_layers_that_share_a_mask_are_one_small_region():
+    def layers(x):
+        emit = relax.BlockBuilder.current().emit
+        places = emit(op.arange(0, x.ty.shape[1], dtype="float32"))
+        rows = emit(op.reshape(places, [x.ty.shape[1], 1]))
+        mask, x = emit(op.minimum(rows - places, relax.const(0.0))), emit(x + rows)
+        for _ in range(3):
+            scores = op.matmul(x, op.permute_dims(x, [0, 2, 1])) + mask
+            x = emit(op.matmul(emit(op.matmul(op.nn.softmax(scores), x)), weights(8, 8)))
+        return x
+
+    mod = relax_model(layers, np.zeros((1, 5, 8), "float32"), open_axes={5: "length"})
+    (change,) = planned(mod, None).forms.changes
+    (region,) = changed_regions(change.before, change.after)
+    reference = region_reference(ir.save_json(region.before), {"length": [6]})
+    assert [case.answers[0].values.shape[1] for case in reference.cases] == [3, 6]
+    assert region.count == 3 and not region_mistake(ir.save_json(region.after), reference)
 
 
 def test_a_function_that_changes_under_its_own_name_is_a_region():
@@ -204,7 +240,7 @@ def test_a_quantized_models_records_serve_its_prepared_module(tmp_path):
     assert names(loaded) == names(tuned) and forms_of(prepared) == []
     assert_close(run_model(loaded, x), run_model(mod, x))
     prepared["extra"] = prepared[min(names(prepared))].with_attr("global_symbol", "extra")
-    with pytest.warns(SchedlibWarning, match="no record"):  # It no longer stands for `mod`.
+    with pytest.warns(SchedlibWarning, match="no record.* in integers: give the module before"):
         assert "extra" in schedlib.load_tuning(prepared, tmp_path)
 
 

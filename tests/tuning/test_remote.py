@@ -12,7 +12,7 @@ import time
 import numpy as np
 import pytest
 from faults import doubler, faulty
-from onnx_models import Net, reference
+from onnx_models import Net, reference, transformer
 from support import (
     HOST,
     assert_close,
@@ -88,6 +88,17 @@ def fleet(tmp_path_factory):
     yield fleet
     for process in [*fleet.servers, fleet.tracker]:
         fleet.kill(process)
+
+
+@pytest.mark.long
+def test_a_form_is_raced_on_the_server(fleet, tmp_path, monkeypatch):
+    fleet.ensure(max(len(fleet.servers), 1))
+    monkeypatch.setattr("schedlib.tuning.referee._WORTH_A_RACE", 0)
+    monkeypatch.setattr("schedlib.tuning.referee._CLEARLY", 0)
+    monkeypatch.setattr("schedlib.tuning.evidence.Gain.is_certain", True)
+    fleet.tune(from_onnx(transformer("length")), tmp_path, max_trials=1, sizes={"length": 5})
+    with WorkDir(tmp_path) as work_dir:
+        assert "what it replaces is faster" in work_dir.journal.verdicts["attention"][-1].cause
 
 
 @pytest.mark.long
