@@ -5,6 +5,7 @@ from support import assert_close, random_array, relax_model, run_model
 from tvm import relax
 
 import schedlib
+from schedlib.api import planned
 
 op, RNG = relax.op, np.random.default_rng(0)
 
@@ -36,6 +37,9 @@ def test_convolutions_write_their_parts_in_place(width, in_place):
 def test_products_side_by_side_or_one_above_the_other(axis):
     x, a, b = (random_array(RNG, shape) for shape in [(7, 9), (9, 32), (9, 32)])
     mod = relax_model(lambda x: op.concat([op.matmul(x, relax.const(w)) for w in (a, b)], axis), x)
-    built = schedlib.compile(mod)
+    built, final = planned(mod, None, builds=True).build()
     assert calls_in_place(built) == 2
+    assert {row.schedule for row in schedlib.explain(final) if "_in_place" in row.function} == {
+        "dense"
+    }
     assert_close(run_model(built, x), np.concatenate([x @ a, x @ b], axis))

@@ -93,3 +93,20 @@ def test_load_what_tune_relax_wrote(tmp_path, family):
     assert (row.origin, row.schedule) == ("tuned", family)
     x = np.random.default_rng(0).standard_normal(n.shape, np.float32)
     assert_close(run_model(schedlib.compile(mod, work_dir=work_dir), x), reference(model, x)[0])
+
+
+@pytest.mark.long
+@pytest.mark.xdist_group("stock")
+def test_tune_relax_tunes_fused_attention(tmp_path):
+    forget_log_handlers()
+    n = Net(2, 12, 16)
+    scores = n("MatMul", "x", n("Transpose", "x", perm=[0, 2, 1]))
+    model = n.model(n("MatMul", n("Softmax", scores, axis=-1), "x"))
+    mod, space = from_onnx(model), schedlib.space(target=HOST)
+    parts = {"builder": schedlib.builder(), "runner": schedlib.runner(), "strategy": "replay-trace"}
+    prepared = schedlib.prepare(mod, HOST, forms=True)
+    ms.relax_integration.tune_relax(prepared, {}, HOST, str(tmp_path), 2, space=space, **parts)
+    (row,) = schedlib.explain(loaded := schedlib.load_tuning(mod, tmp_path, strict=True))
+    assert (row.function, row.origin) == ("fused_attention", "tuned")
+    x = np.random.default_rng(0).standard_normal(n.shape, np.float32)
+    assert_close(run_model(loaded, x), reference(model, x)[0])
