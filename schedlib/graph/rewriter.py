@@ -122,6 +122,12 @@ def as_constant(array: np.ndarray) -> ir.Expr:
     return relax.const(tvm.runtime.tensor(array.copy(order="C")), str(array.dtype))
 
 
+def arrays_of(result: Any) -> list[np.ndarray]:
+    """What a model has returned, with its tuples flattened."""
+    is_tensor = isinstance(result, tvm.runtime.Tensor)
+    return [result.numpy()] if is_tensor else [x for part in result for x in arrays_of(part)]
+
+
 def shape_of(value: ir.Expr) -> list[ir.Expr] | None:
     shape = getattr(value.ty, "shape", None)
     return list(shape.values) if isinstance(shape, relax.ShapeExpr) else None

@@ -9,7 +9,7 @@ from tvm import ir, relax
 
 from schedlib.base.errors import SchedlibError
 from schedlib.base.options import Options
-from schedlib.graph.rewriter import Graph, rewrite_graph
+from schedlib.graph.rewriter import Graph, arrays_of, rewrite_graph
 from schedlib.pipeline import Pipeline
 from schedlib.quantization.batches import checked_batches
 from schedlib.target.resolve import resolve_target
@@ -44,12 +44,4 @@ def results(mod: ir.IRModule, batches: Iterable[list[np.ndarray]]) -> Iterator[l
         if main is None:
             built, _ = Pipeline(mod, Options(resolve_target("llvm"), builds=True)).decide().build()
             main = relax.VirtualMachine(built, tvm.cpu())["main"]
-        yield list(_arrays(main(*map(tvm.runtime.tensor, batch))))
-
-
-def _arrays(result: Any) -> Iterator[np.ndarray]:
-    if isinstance(result, tvm.runtime.Tensor):
-        yield result.numpy()
-    else:
-        for part in result:
-            yield from _arrays(part)
+        yield arrays_of(main(*map(tvm.runtime.tensor, batch)))

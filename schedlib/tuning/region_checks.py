@@ -15,7 +15,7 @@ from schedlib import graph
 from schedlib.analysis.ir import dtype_of, find, prim_funcs
 from schedlib.base.errors import TVM_ERRORS, SchedlibError, summarize
 from schedlib.graph.differences import SIZE
-from schedlib.graph.rewriter import shape_of
+from schedlib.graph.rewriter import arrays_of, shape_of
 from schedlib.target.resolve import resolve_target
 from schedlib.tuning.replay import sites_of
 from schedlib.tuning.samples import Kind, Sampler, Sizes, evaluate, is_short_float
@@ -66,12 +66,7 @@ def region_mistake(serialized: str, reference: Reference) -> str | None:
 def _runner(serialized: str) -> tuple[ir.IRModule, Callable[[list[Any]], list[np.ndarray]]]:
     mod = graph.prepare(ir.load_json(serialized), resolve_target("llvm"))
     main = unscheduled_model(mod)["main"]
-
-    def arrays(value: Any) -> list[np.ndarray]:
-        is_tensor = isinstance(value, tvm.runtime.Tensor)
-        return [value.numpy()] if is_tensor else [x for item in value for x in arrays(item)]
-
-    return mod, lambda arguments: arrays(main(*map(tvm.runtime.tensor, arguments)))
+    return mod, lambda arguments: arrays_of(main(*map(tvm.runtime.tensor, arguments)))
 
 
 def _made_up(mod: ir.IRModule, sizes: Sizes, positive: bool) -> list[np.ndarray]:
