@@ -72,6 +72,8 @@ class Plan:
             self._pipeline.warnings.append(
                 f"An error stopped the schedule of {len(errors)} candidates: {errors[0]}."
             )
+        if stopped := [f"{n} ({t.problem})" for n, (_, t) in self._members.items() if t.problem]:
+            self._pipeline.warnings.append(f"Tuning could not go on for {some_of(stopped, 3)}.")
         if failed:
             self._pipeline.warnings.append(f"Every trial failed for {some_of(failed, 3)}.")
         for task in tasks:

@@ -16,6 +16,7 @@ import msgspec
 from tvm import ir
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
+from tvm.s_tir.meta_schedule.runner.local_runner import LocalRunnerFuture
 
 from schedlib.base.errors import SchedlibError
 from schedlib.base.options import Options
@@ -117,9 +118,9 @@ class CheckingRunner(ms.runner.PyRunner):
         weakref.finalize(self, self._stack.close)
 
     def run(self, inputs: list[ms.runner.RunnerInput]) -> list[ms.runner.RunnerFuture]:
-        return [_Done(self._measure(Path(given.artifact_path))) for given in inputs]
+        return [self._measure(Path(given.artifact_path)) for given in inputs]
 
-    def _measure(self, path: Path) -> ms.runner.RunnerResult:
+    def _measure(self, path: Path) -> LocalRunnerFuture:
         if not path.with_name(_NOTE).exists():
             raise SchedlibError("schedlib.runner() needs schedlib.builder() as the builder.")
         try:
@@ -127,12 +128,12 @@ class CheckingRunner(ms.runner.PyRunner):
                 msgspec.json.decode(path.with_name(_NOTE).read_bytes(), type=_Note)
             )
         except CallFailed as failure:
-            return ms.runner.RunnerResult(None, f"the original function does not run: {failure}")
+            return LocalRunnerFuture(None, f"the original function does not run: {failure}")
         try:
             seconds = subject.measure(Library(path.read_bytes(), path.suffix, {}))
         except CallFailed as failure:
-            return ms.runner.RunnerResult(None, str(failure))
-        return ms.runner.RunnerResult([seconds], None)
+            return LocalRunnerFuture(None, str(failure))
+        return LocalRunnerFuture([seconds], None)
 
     def _subject(self, note: _Note) -> _Subject:
         if note.target not in self._harnesses:
@@ -146,15 +147,3 @@ class CheckingRunner(ms.runner.PyRunner):
             replay = ReplayWriter().alone({"main": Subject.of(func)}, [{}], 0)
             self._subjects[note] = _Subject(harness, reference, replay)
         return self._subjects[note]
-
-
-@derived_object
-class _Done(ms.runner.PyRunnerFuture):
-    def __init__(self, result: ms.runner.RunnerResult):
-        self._result = result
-
-    def done(self) -> bool:
-        return True
-
-    def result(self) -> ms.runner.RunnerResult:
-        return self._result

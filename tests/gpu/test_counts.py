@@ -8,7 +8,7 @@ from gpu_cases import BFLOAT16, CUTLASS, FLOAT16, INT8, gemm_relu_add, int8_case
 from gpu_kernels import Kernels
 from machine_code import count, machine_code
 from simt import count_accesses
-from support import random_inputs, scheduled
+from support import long_after, random_inputs, scheduled
 
 import schedlib
 
@@ -61,7 +61,7 @@ def conflicts(counts):
     return sum(totals["conflicts"] for totals in counts.values())
 
 
-@pytest.mark.parametrize("name", DEFAULTS)
+@pytest.mark.parametrize("name", long_after(5, DEFAULTS))
 def test_defaults_have_no_bank_conflicts_and_fetch_whole_sectors(name):
     counts = counted(*DEFAULTS[name][:4])
     assert any(buffer == "shared" for buffer, *_ in counts) and not conflicts(counts), counts

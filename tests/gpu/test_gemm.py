@@ -13,7 +13,17 @@ from gpu_cases import (
 )
 from gpu_kernels import Kernels
 from simt import emulate
-from support import assert_close, check, matmul, module, pick, random_inputs, scheduled, seeds
+from support import (
+    assert_close,
+    check,
+    long_after,
+    matmul,
+    module,
+    pick,
+    random_inputs,
+    scheduled,
+    seeds,
+)
 from tvm import te, topi
 
 import schedlib
@@ -51,7 +61,7 @@ def test_float32_with_its_epilogue_is_one_kernel(check_cuda, shape, knobs):
 
 
 @pytest.mark.parametrize("divides", [True, False])
-@pytest.mark.parametrize(("layouts", "out_dtype", "tile", "stages"), CUTLASS)
+@pytest.mark.parametrize(("layouts", "out_dtype", "tile", "stages"), long_after(2, CUTLASS))
 def test_the_cutlass_configurations_are_exact(
     check_cuda, layouts, out_dtype, tile, stages, divides
 ):

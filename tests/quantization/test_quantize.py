@@ -3,7 +3,7 @@ import threading
 import numpy as np
 import pytest
 from onnx_models import cnn, reference, transformer
-from support import HOST, pick, random_array, run_model, seeds
+from support import HOST, long_after, pick, random_array, run_model, seeds
 from tvm import relax
 from tvm.relax.frontend.onnx import from_onnx
 
@@ -56,7 +56,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("seed", seeds(len(LAYERS)))
+@pytest.mark.parametrize("seed", long_after(4, seeds(len(LAYERS))))
 def test_the_realized_layer_is_within_one_step_of_the_simulated_one(seed):
     """The layer feeds an identity matmul, whose output is the next layer's input, in steps."""
     rng, (name, layer) = np.random.default_rng(seed), list(LAYERS.items())[seed % len(LAYERS)]
@@ -87,7 +87,9 @@ def test_the_realized_layer_is_within_one_step_of_the_simulated_one(seed):
     assert np.quantile(difference, 0.98 if name in ("product", "concatenate") else 1) <= allowed
 
 
-@pytest.mark.parametrize(("build", "shape"), [(cnn, (1, 3, 20, 18)), (transformer, (2, 19, 48))])
+@pytest.mark.parametrize(
+    ("build", "shape"), long_after(1, [(transformer, (2, 19, 48)), (cnn, (1, 3, 20, 18))])
+)
 def test_a_quantized_model_is_close_and_runs_in_int8(build, shape):
     original = build()
     batches = (random_array(RNG, shape) for _ in range(8))

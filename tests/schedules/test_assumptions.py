@@ -146,7 +146,13 @@ def test_a_function_that_promises_no_overlap_is_not_guarded():
     assert "tvm_struct_get" not in scheduled(matmul(9, 9, 9), "dense").script()
 
 
-@pytest.mark.parametrize("dtypes", [("int32",) * 3, ("int64",) * 3, ("int32", "int64", "int32")])
+@pytest.mark.parametrize(
+    "dtypes",
+    [
+        ("int32", "int64", "int32"),
+        *(pytest.param((t,) * 3, marks=pytest.mark.long) for t in ("int32", "int64")),
+    ],
+)
 def test_three_symbolic_extents_down_to_zero(dtypes):
     func = matmul(*map(tirx.Var, "mnk", dtypes))
     kernel = tvm.compile(scheduled(func, "dense"), HOST)["main"]

@@ -5,6 +5,7 @@ from support import (
     TARGETS,
     assert_close,
     check,
+    long_after,
     pick,
     random_array,
     relax_model,
@@ -52,7 +53,7 @@ def fused(mod, target=TARGETS[0], **knobs):
     return mod
 
 
-@pytest.mark.parametrize("seed", seeds(6))
+@pytest.mark.parametrize("seed", long_after(3, seeds(6)))
 def test_the_operator_with_any_sizes_and_knobs(seed):
     rng = np.random.default_rng(seed)
     queries, keys = sorted(int(n) for n in rng.integers(2, 90, 2))

@@ -11,6 +11,7 @@ from support import (
     check,
     check_against_unscheduled,
     check_matmul,
+    long_after,
     matmul,
     pick,
     random_array,
@@ -148,7 +149,7 @@ def test_product_that_is_then_summed():
     check_against_unscheduled([a, x, tvm.topi.sum(y)], "dense")
 
 
-@pytest.mark.parametrize("symbolic", ["m", "nk", "mnk"])
+@pytest.mark.parametrize("symbolic", long_after(2, ["m", "nk", "mnk"]))
 @pytest.mark.parametrize("variant", ["outer", "transposed", "dot"])
 def test_symbolic_extents_are_right_at_every_size(symbolic, variant):
     extents = {axis: tvm.tirx.Var(axis, "int64") if axis in symbolic else 37 for axis in "mnk"}

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from scipy.special import erf
-from support import check, check_against_unscheduled, random_inputs, scheduled
+from support import check, check_against_unscheduled, long_after, random_inputs, scheduled
 from tuple_cases import CASES, activation
 from tvm import ir, te, topi
 
@@ -53,7 +53,7 @@ def test_a_users_own_schedule_sees_its_own_blocks():
     assert seen
 
 
-@pytest.mark.parametrize("length", [4, 30, 200])
+@pytest.mark.parametrize("length", long_after(2, [4, 30, 200]))
 def test_a_long_chain_of_reuse(length):
     x = y = te.placeholder((4, 37))
     (data,) = random_inputs(te.create_prim_func([x]), 1)

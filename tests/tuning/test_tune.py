@@ -228,3 +228,12 @@ schedlib.tune(support.matmul(50, 60, 70), work_dir=sys.argv[1], time_budget=600)
     before = len(records(work_dir)[0])
     tune(matmul(50, 60, 70), work_dir, max_trials=3)
     assert len({record.trial for record in records(work_dir)[0]}) == before + 3
+
+
+def test_an_original_that_does_not_run_is_said(tmp_path, monkeypatch):
+    monkeypatch.setattr("schedlib.tuning.trials.compute_reference", divmod)
+    with pytest.warns(
+        SchedlibWarning, match="could not go on for main .the original function does"
+    ):
+        mod = tune(matmul(9, 20, 33), tmp_path, max_trials=1)
+    check_matmul(mod)
