@@ -20,9 +20,16 @@ from schedlib.finishing import gpu
 from schedlib.finishing.lowering import run_passes, to_plain_loops
 from schedlib.finishing.mends.conditionals import select_for_truth, settle_conditionals
 from schedlib.finishing.mends.empty_sums import start_empty_sums
+from schedlib.finishing.mends.extremes import start_from_infinity
 from schedlib.finishing.mends.gpu.math_functions import mend_math
-from schedlib.finishing.mends.nans import keep_nans, rank_nans_first, spare_reducer_clamps
+from schedlib.finishing.mends.nans import (
+    compare_nans,
+    keep_nans,
+    rank_nans_first,
+    spare_reducer_clamps,
+)
 from schedlib.finishing.mends.narrow_floats import compute_in_float32, has_narrow_floats
+from schedlib.finishing.mends.quotients import wrap_quotients
 from schedlib.finishing.mends.round_trips import drop_round_trips
 from schedlib.finishing.mends.stack import move_to_stack
 from schedlib.finishing.mends.temporaries import (
@@ -58,7 +65,7 @@ def finish(
     original: tirx.PrimFunc | None = None,
 ) -> tirx.PrimFunc:
     """`original` is the function before its schedule. If its arguments may overlap, calls check."""
-    func = with_written_nest(func)
+    func = with_written_nest(_exact(func, options.target))
     func, target = _mended(overlap.read_earlier_in_place(func)), options.target
     func = _for_cpu(func, options, constants) if is_cpu(target) else gpu.finish(func, options)
     if original is not None and overlap.may_overlap(original):
@@ -72,7 +79,7 @@ def finish(
 
 def as_written(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     """A function in its own order of steps, with only TVM's faults mended."""
-    func = _mended(func)
+    func = _mended(_exact(func, target))
     if is_cpu(target) and has_narrow_floats(func):
         body = cut_nested_expansions(hold_bindings(to_plain_loops(func).body))
         body = compute_in_float32(body, func.params)
@@ -81,6 +88,13 @@ def as_written(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
         func = func.with_body(in_root_block(cut_nested_expansions(to_plain_loops(func).body)))
     body = keep_nans(func.body, on_gpu=not is_cpu(target))
     return func.with_body(body if is_cpu(target) else mend_math(body, target, fast_exp=False))
+
+
+def _exact(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
+    """The mends for NaN, infinities and the ends of a type, before TVM simplifies anything."""
+    on_gpu = not is_cpu(target)
+    body = compare_nans(start_from_infinity(func, on_gpu).body, on_gpu)
+    return func.with_body(body if on_gpu else wrap_quotients(body))
 
 
 def _mended(func: tirx.PrimFunc) -> tirx.PrimFunc:

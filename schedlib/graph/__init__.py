@@ -14,25 +14,30 @@ from schedlib.graph.batches import join_batches
 from schedlib.graph.folding import fold_batch_norm, simplify_views, unstack
 from schedlib.graph.fusion import fuse
 from schedlib.graph.halves import in_bfloat16, sum_in_float32
+from schedlib.graph.infinities import hide_zeros, takes_a_zero, undilate_weights
 from schedlib.graph.integers.values import type_of
 from schedlib.graph.layout import channels_last
 from schedlib.graph.matmul import fold_input_transposes, fold_output_transpose
 from schedlib.graph.norms import lower_norms
 from schedlib.graph.rewriter import GraphRewrite, rewrite_graph
+from schedlib.graph.scatters import lower_scatters
+from schedlib.graph.sequences import SEQUENCES, lower_sequences
 from schedlib.intrinsics.micro_kernels import multiplies_bfloat16
 from schedlib.target.cpu import cpu_of
 from schedlib.target.resolve import is_cpu
 
 # A reshape stays an operator. `tvm.compile` turns it into a view, which copies nothing.
 _VIEW = "reshape"
-_DECOMPOSED = ("nn.batch_norm", "sort", "argsort", "topk", "cumsum", "cumprod")
+_DECOMPOSED = ("nn.batch_norm", *SEQUENCES)
 
 
 def prepare(mod: ir.IRModule, target: Target, precision: str = "float32") -> ir.IRModule:
     if not high_level_operators(mod):
         return mod.clone()
     with target, _lowering():
-        return _lower(_rewritten(simplify(mod), *_precision_rules(mod, target, precision)))
+        mod = simplify(mod)
+        rules = [*_mends(mod, target), *_precision_rules(mod, target, precision)]
+        return _lower(_rewritten(mod, *rules))
 
 
 def in_dataflow(mod: ir.IRModule) -> ir.IRModule:
@@ -54,6 +59,8 @@ def simplify(mod: ir.IRModule) -> ir.IRModule:
     """The same graph of high-level operators, with its constants and batch norms folded."""
     mod = relax.transform.CanonicalizeBindings()(in_dataflow(mod))
     mod = _rewritten(mod, simplify_views, unstack, lower_norms)
+    if any(map(takes_a_zero, calls_in(mod))):
+        mod = _rewritten(mod, hide_zeros)
     mod = _rewritten(relax.transform.FoldConstant()(mod), fold_batch_norm)
     norms = [call for call in calls_in(mod) if op_name(call) == "nn.batch_norm"]
     if any(norm.attrs.training for norm in norms):
@@ -75,6 +82,17 @@ def _is_legalized(name: str, op: ir.Op) -> bool:
     return (
         op.name.startswith("relax.") and op.has_attr("FLegalize") and bool(op.get_attr("FLegalize"))
     )
+
+
+def _mends(mod: ir.IRModule, target: Target) -> list[GraphRewrite]:
+    """Only those that the module may need, since each walks all of it."""
+    names = set(map(op_name, calls_in(mod)))
+    needed: dict[GraphRewrite, bool] = {
+        undilate_weights: any(name.endswith("d_transpose") for name in names),
+        lower_sequences: is_cpu(target) and not names.isdisjoint(SEQUENCES),
+        lower_scatters: is_cpu(target) and "scatter_elements" in names,
+    }
+    return [rule for rule, is_needed in needed.items() if is_needed]
 
 
 def _precision_rules(mod: ir.IRModule, target: Target, precision: str) -> list[GraphRewrite]:

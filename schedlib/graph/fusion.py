@@ -13,6 +13,21 @@ _INJECTIVE, _TAKES_EPILOGUE = 2, 4
 
 
 def fuse(mod: ir.IRModule) -> ir.IRModule:
+    """TVM fails where two functions spell one extent differently, as `1 + n` and `n + 1`."""
+    try:
+        return _fused(mod)
+    except RuntimeError as error:
+        if "Inconsistent buffers" not in str(error):
+            raise
+    mod = mod.clone()
+    for name, func in prim_funcs(mod).items():
+        extents = [n for p in func.params if tirx.is_buffer_var(p) for n in p.ty.shape]
+        if not all(isinstance(extent, ir.Var | tirx.IntImm) for extent in extents):
+            mod[mod.get_global_var(name)] = func.with_attr("op_pattern", marks.OPAQUE_PATTERN)
+    return _fused(mod)
+
+
+def _fused(mod: ir.IRModule) -> ir.IRModule:
     mod = mod.clone()
     for name, func in prim_funcs(mod).items():
         if "op_pattern" not in func.attrs and (pattern := _pattern(func)) is not None:

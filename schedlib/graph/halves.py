@@ -1,10 +1,10 @@
-"""Products of 16-bit floats, which are stored in 16 bits and summed in float32."""
+"""Products and sums of 16-bit floats, which are stored in 16 bits and summed in float32."""
 
 from typing import Any
 
 from tvm import ir, relax
 
-from schedlib.analysis.ir import op_name
+from schedlib.analysis.ir import op_name, static
 from schedlib.graph.folding import CONVOLUTIONS
 from schedlib.graph.rewriter import (
     Graph,
@@ -13,17 +13,30 @@ from schedlib.graph.rewriter import (
     axes_of,
     constant,
     is_constant,
+    shape_of,
     with_arguments,
 )
 
 _PRODUCTS = ("matmul", *CONVOLUTIONS, *(f"{name}_transpose" for name in CONVOLUTIONS))
+_POOLS = [f"nn.{kind}avg_pool{rank}d" for kind in ("", "adaptive_") for rank in (1, 2, 3)]
+_SUMS = ("sum", "mean", "prod", "variance", "std", *_POOLS)
+_SOFTMAXES = ("nn.softmax", "nn.log_softmax")
+_STALLS_AT = {"float16": 2048, "bfloat16": 256}  # Adding 1 to this changes nothing.
 
 
 def sum_in_float32(graph: Graph, call: Any) -> ir.Expr | None:
     """TVM would round each partial sum to 16 bits."""
-    if op_name(call) not in _PRODUCTS or str(call.ty.dtype) not in ("float16", "bfloat16"):
+    name = op_name(call)
+    if name not in (*_PRODUCTS, *_SUMS, *_SOFTMAXES) or str(call.ty.dtype) not in _STALLS_AT:
         return None
-    return relax.op.astype(graph.emit(_in_float32(call, call.args)), call.ty.dtype)
+    if name in _PRODUCTS:
+        return relax.op.astype(graph.emit(_in_float32(call, call.args)), call.ty.dtype)
+    if name in _SOFTMAXES and (shape := shape_of(call)):
+        length = static(shape[call.attrs.axis])
+        if length is not None and length <= _STALLS_AT[str(call.ty.dtype)]:
+            return None
+    wide = with_arguments(call, [graph.emit(relax.op.astype(call.args[0], "float32"))])
+    return relax.op.astype(graph.emit(wide), call.ty.dtype)
 
 
 def in_bfloat16(has_instruction: bool) -> GraphRewrite:

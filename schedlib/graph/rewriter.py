@@ -81,6 +81,8 @@ class Graph:
             return as_constant(array.reshape([int(extent) for extent in shape]))
         if inner := self.producer(value, "reshape"):
             value = inner.args[0]
+        if any(static(extent) == 0 for extent in shape):  # Relax would read it as "unchanged".
+            return relax.op.zeros(list(shape), str(value.ty.dtype))
         return relax.op.reshape(value, list(shape))
 
 

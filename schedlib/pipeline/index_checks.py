@@ -1,7 +1,8 @@
-"""The checks that `compile` puts before a CPU kernel, so that no index takes it out of a tensor.
+"""The checks that `compile` puts before a CPU kernel, so that it stays inside its tensors.
 
-They are cut from the function as it was before its schedule. Only what computes an index is kept,
-in only the loops that it depends on, so an embedding is checked once a token.
+No index may be out of range, and no integer divisor zero. The checks are cut from the function as
+it was before its schedule. Only what computes an index or a divisor is kept, in only the loops that
+it depends on, so an embedding is checked once a token.
 """
 
 from collections.abc import Iterator
@@ -11,9 +12,17 @@ from typing import Any
 from tvm import ir, s_tir, sym, tirx
 from tvm_ffi import StructuralKey
 
-from schedlib.analysis.edits import in_root_block, sequence, substitute
-from schedlib.analysis.effects import has_hidden_accesses
-from schedlib.analysis.ir import find, op_name, statements, static, variables, written_parameters
+from schedlib.analysis.edits import constant_like, in_root_block, sequence, substitute
+from schedlib.analysis.effects import DIVISIONS, has_hidden_accesses
+from schedlib.analysis.ir import (
+    find,
+    is_float,
+    op_name,
+    statements,
+    static,
+    variables,
+    written_parameters,
+)
 from schedlib.finishing.lowering import to_plain_loops
 
 _ACCESSES = (ir.TensorLoad, tirx.BufferStore)
@@ -55,6 +64,7 @@ def _may_stray(func: tirx.PrimFunc) -> bool:
     indices = [access.indices for access in find(func.body, _ACCESSES)]
     bindings = [b.iter_values for b in find(func.body, s_tir.SBlockRealize)]
     bindings += [binding.value for binding in find(func.body, (tirx.Bind, tirx.Let))]
+    bindings += [node.b for node in find(func.body, DIVISIONS) if not is_float(node)]
     is_open = any(static(loop.extent) is None for loop in find(func.body, tirx.For))
     return is_open or bool(find([indices, bindings], ir.TensorLoad))
 
@@ -118,17 +128,23 @@ class _Slicer:
         """Inner accesses come first, since an outer one's index makes them."""
         found = []
         for access, guards in _guarded_accesses(node, ()):
-            for index, extent in zip(access.indices, _buffer_of(access).ty.shape, strict=True):
-                if (cause := self._doubt(index, extent)) is None:
-                    continue
-                index, extent = index.astype("int64"), extent.astype("int64")
-                is_inside = tirx.And(index >= 0, index < extent)
-                if self._analyzer.can_prove(is_inside):
-                    continue
-                kind, text = ir.StringImm("IndexError"), [ir.StringImm(cause)]
-                check = tirx.AssertStmt(is_inside, kind, text)  # Its signature has them swapped.
-                found.append(reduce(lambda s, c: tirx.IfThenElse(c, s, None), guards, check))
+            for holds, kind, cause in self._conditions(access):
+                if not self._analyzer.can_prove(holds):
+                    # Its signature has the kind and the text swapped.
+                    check = tirx.AssertStmt(holds, ir.StringImm(kind), [ir.StringImm(cause)])
+                    found.append(reduce(lambda s, c: tirx.IfThenElse(c, s, None), guards, check))
         return found
+
+    def _conditions(self, access: Any) -> Iterator[tuple[ir.Expr, str, str]]:
+        if isinstance(access, DIVISIONS):
+            if not is_float(access) and access.ty.dtype.lanes == 1 and self._is_data(access.b):
+                is_divisor = tirx.NE(access.b, constant_like(access.b, 0))
+                yield is_divisor, "ValueError", "An integer is divided by zero."
+            return
+        for index, extent in zip(access.indices, _buffer_of(access).ty.shape, strict=True):
+            if cause := self._doubt(index, extent):
+                index, extent = index.astype("int64"), extent.astype("int64")
+                yield tirx.And(index >= 0, index < extent), "IndexError", cause
 
     def _doubt(self, index: ir.Expr, extent: ir.Expr) -> str | None:
         size = static(extent)
@@ -154,7 +170,7 @@ def _around(loop: tirx.For, body: tirx.Stmt) -> tirx.Stmt:
 
 
 def _guarded_accesses(node: Any, guards: tuple[ir.Expr, ...]) -> Iterator[tuple[Any, Any]]:
-    """Each access, with the conditions under which it is made, innermost first."""
+    """Each access and division, with the conditions under which it is made, innermost first."""
     if isinstance(node, tirx.Let):
         yield from _guarded_accesses(node.value, guards)
         yield from _guarded_accesses(substitute(node.body, {node.var: node.value}), guards)
@@ -172,5 +188,5 @@ def _guarded_accesses(node: Any, guards: tuple[ir.Expr, ...]) -> Iterator[tuple[
             for part in child if name in ("args", "indices") and child is not None else [child]:
                 if isinstance(part, ir.Expr):
                     yield from _guarded_accesses(part, guards)
-        if isinstance(node, _ACCESSES):
+        if isinstance(node, (*_ACCESSES, *DIVISIONS)):
             yield node, guards

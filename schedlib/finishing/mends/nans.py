@@ -10,8 +10,8 @@ import ml_dtypes
 import numpy as np
 from tvm import ir, s_tir, tirx
 
-from schedlib.analysis.edits import rewrite, sequence, with_parts
-from schedlib.analysis.ir import dtype_of, find, is_float, static, variables
+from schedlib.analysis.edits import constant_like, rewrite, sequence, with_parts
+from schedlib.analysis.ir import dtype_of, find, is_float, same, static, variables
 from schedlib.analysis.reducers import ArgReduction
 from schedlib.base import marks
 
@@ -39,6 +39,29 @@ def keep_nans(body: tirx.Stmt, on_gpu: bool, constants: Collection[ir.Var] = ())
         return tirx.Select(_is_nan(b, on_gpu), b, tirx.Select(beats(b, a), b, a))
 
     return rewrite(body, (tirx.Max, tirx.Min), keep)
+
+
+def compare_nans(body: tirx.Stmt, on_gpu: bool) -> tirx.Stmt:
+    """NaN is true, and unequal to all. To TVM, `x == x` holds and `not x < y` is `x >= y`."""
+
+    def either_is_nan(node: Any) -> ir.Expr:
+        unknown = [x for x in (node.a, node.b) if not _is_number(x)]
+        return tirx.any(tirx.const(False), *(_is_nan(x, on_gpu) for x in unknown))
+
+    def ordered(node: Any) -> ir.Expr:
+        return tirx.And(node, tirx.Not(either_is_nan(node))) if _is_scalar_float(node.a) else node
+
+    def mend(node: Any) -> ir.Expr:
+        if isinstance(node, tirx.Not):
+            return tirx.Not(rewrite(node.a, (tirx.EQ, tirx.LT, tirx.LE, tirx.GT, tirx.GE), ordered))
+        if isinstance(node, tirx.Cast):
+            is_truth = dtype_of(node) == "bool" and _is_scalar_float(node.value)
+            return mend(tirx.NE(node.value, constant_like(node.value, 0))) if is_truth else node
+        if isinstance(node, tirx.NE):
+            return tirx.Or(node, either_is_nan(node)) if _is_scalar_float(node.a) else node
+        return ordered(node) if same(node.a, node.b) else node
+
+    return rewrite(body, (tirx.Not, tirx.Cast, tirx.NE, tirx.EQ, tirx.LE, tirx.GE), mend)
 
 
 def spare_reducer_clamps(body: tirx.Stmt) -> tirx.Stmt:
@@ -87,6 +110,10 @@ def ranked_step(step: ArgReduction) -> list[tirx.Stmt]:
 
 def _beats(extremum: ir.Expr) -> type:
     return tirx.GT if isinstance(extremum, tirx.Max) else tirx.LT
+
+
+def _is_scalar_float(value: ir.Expr) -> bool:
+    return is_float(value) and "x" not in dtype_of(value)
 
 
 def _is_number(value: ir.Expr) -> bool:
