@@ -62,7 +62,7 @@ class Extents:
         left, right = self.simplify(left), self.simplify(right)
         if self.at_most(left, right):
             return
-        self._assume(expression(left) <= expression(right), f"{left} at most {right}")
+        self.assume(expression(left) <= expression(right), f"{left} at most {right}")
         if isinstance(left, ir.Var) and isinstance(right, int):
             least, most = self.limits.get(left, (0, LARGEST))
             self.limits[left] = least, min(most, right)
@@ -75,7 +75,7 @@ class Extents:
             return
         if isinstance(left, int) and isinstance(right, int):
             raise SchedlibError(f"the sizes {left} and {right} should be equal")
-        self._assume(tirx.EQ(expression(left), expression(right)), f"{left} equal to {right}")
+        self.assume(tirx.EQ(expression(left), expression(right)), f"{left} equal to {right}")
 
     def common(self, extents: Sequence[Extent]) -> Extent:
         """The simplest of some extents, which are assumed to be equal."""
@@ -113,8 +113,10 @@ class Extents:
         shape = relax.call_pure_packed(_TO_SHAPE, self._builder.emit(values), ty_args=unknown)
         self._builder.match_cast(self._builder.emit(shape), relax.ShapeType(list(symbols)))
 
-    def _assume(self, condition: ir.Expr, text: str) -> None:
-        """A cast that nothing reads, which the VM checks all the same, and names if it fails."""
+    def assume(self, condition: ir.Expr, text: str) -> None:
+        """A cast that nothing reads, which the VM checks all the same, and prints if it fails."""
+        if self._always.can_prove(condition):
+            return
         if not variables(condition):
             raise SchedlibError(f"it needs {text}")
         if not any(same(condition, earlier) for earlier in self._assumed):

@@ -1,6 +1,7 @@
 """`load`, and the `Model` that it gives."""
 
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -24,6 +25,8 @@ from schedlib.target.host import lacking
 
 # TVM keeps every block that it has used, by size, so each new length would add to its memory.
 _SHAPES_KEPT = 8
+# How TVM names a failed cast by which a front end checks what it assumed of the sizes.
+_ASSUMPTION = re.compile(r"match_cast, ty=R\.Shape\(\[T\.Select\((.*), 1, 0\)\]\)")
 
 
 def load(
@@ -132,7 +135,11 @@ def run_tensors(model: Model, arrays: Sequence[Any]) -> list[tuple[Tensor, bool]
         result = run_on(model._threads, main, *tensors)
     except FAULTS as error:
         given = "; ".join(map(_described, specs, tensors))
-        raise SchedlibError(f"{summarize(error)} The inputs were: {given}.") from error
+        need = _ASSUMPTION.search(str(error))
+        fault = (
+            f"The model holds only if {need[1].replace('T.', '')}." if need else summarize(error)
+        )
+        raise SchedlibError(f"{fault} The inputs were: {given}.") from error
     finally:
         model._idle.append(main)
     taken, results = {x.data_ptr() for i, x in enumerate(tensors) if i not in in_place}, []

@@ -16,6 +16,8 @@ _REFUSALS = (BufferError, ValueError, TypeError, RuntimeError)
 
 def as_tensor(value: Any, spec: TensorSpec, device: Device) -> Tensor:
     """The same memory if it is compact, aligned and on the device; else a copy."""
+    if hasattr(value, "resolve_neg"):  # PyTorch may keep a sign aside, which DLPack drops.
+        value = value.resolve_neg()
     try:
         tensor = tvm_ffi.from_dlpack(value, require_alignment=_ALIGNMENT, require_contiguous=True)
     except _REFUSALS:

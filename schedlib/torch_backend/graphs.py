@@ -10,13 +10,14 @@ from torch import fx
 
 from schedlib import api
 from schedlib.analysis.ir import static
-from schedlib.base.errors import SchedlibError, warn
+from schedlib.base.errors import FAULTS, SchedlibError, cause_of, warn
 from schedlib.frontends.torch import from_torch
 from schedlib.runtime.model import Model, run_tensors
 from schedlib.torch_backend.weights import fingerprint
 
 _MOST_WEIGHT_SETS = 2  # After these, weights are inputs, which are packed on each call.
 _MOST_BUILDS = 8
+_NEEDS_GRADIENTS = "it needs gradients: call it under torch.no_grad()"
 _LENGTHS = range(2, 2**20)  # PyTorch takes 0 and 1 for special sizes.
 
 
@@ -45,19 +46,22 @@ class CompiledGraph:
         self._numbers = [i for i in range(len(examples)) if i not in (*self._tensors, *self._sizes)]
         self._symbols = {i for i in self._numbers if isinstance(examples[i], torch.SymInt)}
         results = [node.meta["example_value"] for node in graph.graph.output_node().args[0]]
-        self._refusal = _refusal(examples, results)
+        self._refusal = _refusal(graph, examples, results)
         self._orders = [] if self._refusal else [_unusual_order(result) for result in results]
         self._builds: dict[Any, tuple[Model, list[int]]] = {}
         self._building, self._warned = threading.Lock(), False
 
     def __call__(self, *arguments: Any) -> Sequence[Any]:
         if torch.is_grad_enabled() and any(arguments[i].requires_grad for i in self._tensors):
-            return self._in_pytorch("it needs gradients: call it under torch.no_grad()", arguments)
+            return self._in_pytorch(_NEEDS_GRADIENTS, arguments)
         if self._refusal or not (build := self._build_for(arguments)):
             return self._in_pytorch(self._refusal, arguments)
         model, inputs = build
         outputs = []
-        results = run_tensors(model, [_as_input(arguments[i]) for i in inputs])
+        try:
+            results = run_tensors(model, [_as_input(arguments[i]) for i in inputs])
+        except SchedlibError as error:  # If the inputs are at fault, PyTorch raises its own error.
+            return self._in_pytorch(_says(error), arguments)
         for (tensor, is_shared), order in zip(results, self._orders, strict=True):
             output = torch.from_dlpack(tensor)
             if order:  # A later `view` may count on PyTorch's strides.
@@ -66,10 +70,11 @@ class CompiledGraph:
         return outputs
 
     def _in_pytorch(self, reason: str, arguments: Sequence[Any]) -> Sequence[Any]:
+        results = self._graph.forward(*arguments)
         if not self._warned:
             self._warned = True
             warn(f"A part of the model runs in PyTorch, because {reason}.")
-        return self._graph(*arguments)
+        return results
 
     def _build_for(self, arguments: Sequence[Any]) -> tuple[Model, list[int]] | None:
         with self._building:
@@ -89,10 +94,13 @@ class CompiledGraph:
             inputs = [i for i in self._tensors if i not in fixed] + lengths
             try:
                 mod = self._imported(arguments, inputs)
-            except SchedlibError as error:
-                self._refusal = f"schedlib says: {str(error).rstrip('.')}"
+                model = Model(api.compile(mod, **self._settings), threads=self._threads)
+            except (SchedlibError, *FAULTS) as error:
+                self._refusal = _says(error)
                 return None
-            model = Model(api.compile(mod, **self._settings), threads=self._threads)
+            self._graph.forward(
+                *arguments
+            )  # Tracing misses some of the errors that PyTorch raises.
             return self._builds.setdefault((numbers, weights), (model, inputs))
 
     def _imported(self, arguments: Sequence[Any], inputs: list[int]) -> Any:
@@ -124,6 +132,11 @@ class CompiledGraph:
         return mod
 
 
+def _says(error: Exception) -> str:
+    cause = str(error) if isinstance(error, SchedlibError) else cause_of(error)
+    return f"schedlib says: {cause.rstrip('.')}"
+
+
 def _as_input(value: Any) -> torch.Tensor:
     """An integer that varies is passed as the length of a tensor that nothing reads."""
     return torch.empty(value, dtype=torch.uint8) if isinstance(value, int) else value.detach()
@@ -151,9 +164,14 @@ def _open_axes(tensor: torch.Tensor) -> dict[int, Any]:
     return {axis: expr for axis, expr in sizes.items() if expr.free_symbols}
 
 
-def _refusal(inputs: list[Any], results: list[Any]) -> str:
+def _refusal(graph: fx.GraphModule, inputs: list[Any], results: list[Any]) -> str:
     if not results or not all(isinstance(result, torch.Tensor) for result in results):
         return "it returns something other than tensors"
+    if any(result.requires_grad for result in results):
+        return _NEEDS_GRADIENTS if torch.is_grad_enabled() else "it turns gradients on"
+    switches = graph.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    if switches and switches[-1].args[0] != torch.is_grad_enabled():
+        return "it leaves the grad mode changed"
     tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
     if any(x.device.type != "cpu" or x.layout != torch.strided for x in tensors + results):
         return "its tensors are not all dense and on the CPU"

@@ -206,6 +206,17 @@ def test_one_recurrent_library_serves_any_length_and_checks_the_lengths():
         (case("Cast", tokens(2, 3), to=17), "float8e4m3fn"),
         (case("Add", tokens(2, 3), None), "it lacks input 2"),
         (case("MultiHeadAttention", *[tokens(1, 2, 4)] * 3, **MICROSOFT), "attribute num_heads"),
+        (
+            case(
+                "MultiHeadAttention",
+                tokens(1, 2, 4),
+                *[tokens(1, 3, 4)] * 2,
+                num_heads=1,
+                unidirectional=1,
+                **MICROSOFT,
+            ),
+            "3 and 2 should be equal",
+        ),
     ],
 )
 def test_what_is_not_honoured_is_refused(refused, message):
@@ -222,5 +233,27 @@ def test_a_float16_sum_does_not_stall():
     check(case("ReduceSum", Input(np.ones((2, 4100), "float16")), [1]), is_open=False)
 
 
-def test_the_maximum_of_a_row_of_infinities_is_infinite():
-    check(case("ReduceMax", Input(np.float32([[-np.inf] * 2, [1, -np.inf]])), [1]), is_open=False)
+WORST = Input(np.float32([[[-np.inf] * 3, [1, -np.inf, 1]]]))
+HOSTILE = {
+    "maximum": case("ReduceMax", WORST, [2]),
+    "its place": case("ArgMax", WORST, axis=2),
+    "its last place": case("ArgMax", WORST, axis=2, select_last_index=1),
+    "float16 pool": case("GlobalAveragePool", Input(np.full((1, 2, 112, 112), 6, "float16"))),
+    "float16 running sum": case("CumSum", Input(np.full(4096, 2, "float16")), 0),
+    "one hot floats": case("OneHot", Input(np.int64([0, 2])), 3, [0.0, 1.0]),
+    "quantized ceil_mode": case("QLinearAveragePool", Input(np.full((1, 1, 6, 6), 190, "uint8")), *[0.1, np.uint8(100)] * 2, kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1, count_include_pad=1, **MICROSOFT),
+}  # fmt: skip
+
+
+@pytest.mark.filterwarnings("ignore:Some functions will be slow. cumsum")
+@pytest.mark.parametrize("name", HOSTILE)
+def test_hostile_values(name):
+    check(HOSTILE[name], is_open=False)
+
+
+def test_a_file_that_is_cut_before_its_opset_is_refused(tmp_path):
+    model = model_of(case("Softmax", tokens(2, 3, 4)), is_open=False)[0]
+    del model.opset_import[:]
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(SchedlibError, match="does not name its opset"):
+        schedlib.from_onnx(tmp_path / "m.onnx")

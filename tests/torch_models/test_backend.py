@@ -108,6 +108,49 @@ def test_what_cannot_be_imported_runs_in_pytorch():
     assert layer.weight.grad.tolist() == [[1, 0, 0]]
 
 
+def test_errors_are_pytorchs_own():
+    divide = compiled(lambda x, y: x // y)
+    assert divide(torch.tensor([7]), torch.tensor([2])) == 3
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        divide(torch.tensor([7]), torch.tensor([0]))
+    with pytest.raises(RuntimeError, match="Half and Float"):
+        compiled(nn.Linear(4, 4))(torch.ones(2, 4).half())
+
+
+def test_what_fails_to_build_runs_in_pytorch(monkeypatch):
+    def fails(*_, **__):
+        raise RuntimeError("no such instruction")
+
+    monkeypatch.setattr("schedlib.api.compile", fails)
+    fast = compiled(lambda x: x + 1)
+    with pytest.warns(schedlib.SchedlibWarning, match="no such instruction") as caught:
+        assert [fast(torch.tensor(n)) for n in (1, 2)] == [2, 3]
+    assert len(caught) == 1
+
+
+def test_grad_mode_is_as_in_eager():
+    layer = nn.Linear(8, 8)
+
+    def enabling(x):
+        with torch.enable_grad():
+            return layer(x) * 2
+
+    def leaving_it_on(x):
+        torch.set_grad_enabled(True)
+        return x * 2
+
+    with pytest.warns(schedlib.SchedlibWarning, match="turns gradients on"):
+        assert compiled(enabling)(torch.ones(2, 8)).requires_grad
+    with pytest.warns(schedlib.SchedlibWarning, match="grad mode"):
+        compiled(leaving_it_on)(torch.ones(2))
+    assert torch.is_grad_enabled()
+
+
+def test_a_lazily_negated_input_keeps_its_sign():
+    x = torch.complex(torch.ones(16), torch.ones(16)).conj().imag
+    agree(compiled(lambda x: x * 2), lambda x: x * 2, x)
+
+
 def test_options(builds, tmp_path):
     layer, x = nn.Linear(16, 16), torch.randn(4, 16)
     schedlib.tune(schedlib.from_torch(layer, x), work_dir=tmp_path, max_trials=1, progress=False)

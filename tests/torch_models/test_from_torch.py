@@ -1,48 +1,14 @@
 """Each import is right, or is refused by name."""
 
-import numpy as np
 import pytest
 from support import assert_close
+from torch_checks import Calls, check, normal, torch
 
 import schedlib
 from schedlib.cli import main
 
-torch = pytest.importorskip("torch")
 nn, F, Dim = torch.nn, torch.nn.functional, torch.export.Dim
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore:Some functions will be slow")]
-
-
-class Calls(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
-def normal(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
-
-
-def check(function, example, *others, axes=None, tolerance=1e-4):
-    module = Calls(function).eval()
-    mod = schedlib.from_torch(module, example, dynamic_shapes=axes and (axes,))
-    model = schedlib.load(schedlib.compile(mod))
-    for x in (example, *others):
-        with torch.no_grad():
-            wanted = torch.utils._pytree.tree_leaves(module(x))
-        for position, (got, want) in enumerate(zip(model(x), wanted, strict=True)):
-            assert f"torch.{got.dtype}" == str(want.dtype), position
-            assert got.shape == want.shape, position
-            np.testing.assert_allclose(
-                np.float64(got),
-                want.double().numpy(),
-                tolerance,
-                tolerance,
-                err_msg=f"output {position}",
-            )
-    return model
 
 
 def assigned(x):
@@ -81,6 +47,8 @@ KINDS = {
         F.interpolate(x[0], scale_factor=0.7, mode="linear"),
         F.interpolate(x, (3, 3), mode="area"),
         F.pixel_shuffle(x, 2),
+        F.interpolate(x, (3, 11), mode="bilinear", antialias=True),
+        F.interpolate(x, scale_factor=0.6, mode="bicubic", antialias=True),
     ],
     "norms": lambda x: [
         F.group_norm(x + 300, 2, W[:, 0, 0, 0], W[:, 1, 0, 0]),
@@ -218,23 +186,12 @@ def test_a_recurrent_layer_of_fixed_length():
 
 def test_one_error_lists_all_that_is_refused():
     def function(x):
-        smooth = F.interpolate(x, (2, 2), mode="bilinear", antialias=True)
-        return (
-            smooth,
-            x.lgamma().digamma(),
-            F.max_pool2d(x, 2, return_indices=True),
-            x + torch.randn(4),
-        )
+        smooth = F.interpolate(x, (2, 2), mode="bilinear", align_corners=True, antialias=True)
+        return smooth, x.lgamma().digamma(), x.mode(), x + torch.randn(4)
 
     with pytest.raises(schedlib.SchedlibError) as caught:
         schedlib.from_torch(Calls(function), normal(1, 1, 4, 4))
-    for name in (
-        "_upsample_bilinear2d_aa",
-        "lgamma",
-        "digamma",
-        "max_pool2d_with_indices",
-        "randn",
-    ):
+    for name in ("_upsample_bilinear2d_aa", "lgamma", "digamma", "mode", "randn"):
         assert name in str(caught.value)
 
 

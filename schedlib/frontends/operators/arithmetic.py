@@ -3,7 +3,9 @@
 from tvm import ir
 from tvm.relax import op
 
+from schedlib.analysis.ir import bytes_of
 from schedlib.frontends.emitter import Emitter, number, type_of
+from schedlib.graph.rewriter import constant
 
 
 def remainder(emit: Emitter, x: ir.Expr, y: ir.Expr) -> ir.Expr:
@@ -37,3 +39,15 @@ def integer_power(emit: Emitter, base: ir.Expr, exponent: ir.Expr) -> ir.Expr:
         result, square = op.where(is_set, result * square, result), square * square
     is_usual = op.equal(op.right_shift(count, number(6, "int64")), number(0, "int64"))
     return op.where(is_usual, result, op.astype(real, type_of(base)))
+
+
+def shift(x: ir.Expr, amount: ir.Expr, is_left: bool) -> ir.Expr:
+    """LLVM leaves a shift by the whole width undefined."""
+    move, dtype = op.left_shift if is_left else op.right_shift, type_of(x)
+    bits, known = 8 * bytes_of(dtype), constant(amount)
+    if known is not None and ((known >= 0) & (known < bits)).all():
+        return move(x, amount)
+    last, zero = number(bits - 1, dtype), number(0, dtype)
+    fits = op.logical_and(op.greater_equal(amount, zero), op.less_equal(amount, last))
+    moved = move(x, op.where(fits, amount, last))
+    return op.where(fits, moved, zero) if is_left or "uint" in dtype else moved

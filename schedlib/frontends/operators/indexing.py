@@ -1,14 +1,15 @@
-"""Slices, gathers and pads. An index may count from the end, and `compile` checks its range."""
+"""Slices, gathers, scatters and pads. An index may count from the end; `compile` checks it."""
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
 from tvm import ir, tirx
+from tvm.relax import op
 
 from schedlib.analysis.ir import static
 from schedlib.frontends.emitter import Emitter, dims, replaced
-from schedlib.frontends.extents import Extent, expression
+from schedlib.frontends.extents import Extent, expression, flat_index, product
 from schedlib.graph.rewriter import constant
 
 
@@ -51,7 +52,7 @@ def equal_sizes(extent: int, size: int) -> list[int]:
 def look_up(emit: Emitter, x: ir.Expr, indices: Mapping[int, ir.Expr], shape: list[Any]) -> ir.Expr:
     """As in NumPy, the indices broadcast together, and their axes lead unless adjacent."""
     axes, rank = list(indices), max(index.ty.ndim for index in indices.values())
-    first = axes[0] if axes == list(range(axes[0], axes[-1] + 1)) else 0
+    first = _first_axis(indices)
     wraps = [(known := constant(i)) is None or bool((known < 0).any()) for i in indices.values()]
 
     def element(at: list[Any], x: Any, *tables: Any) -> Any:
@@ -63,6 +64,27 @@ def look_up(emit: Emitter, x: ir.Expr, indices: Mapping[int, ir.Expr], shape: li
         return x(*place)
 
     return emit.compute(shape, element, x, *indices.values(), name="index")
+
+
+def put(
+    emit: Emitter, x: ir.Expr, indices: Mapping[int, ir.Expr], values: ir.Expr, combiner: str
+) -> ir.Expr:
+    """`x` with `values` where `look_up` would read. They have the shape that it would give."""
+    offsets = emit.compute(dims(x), lambda at, shape: flat_index(at, shape), dims(x))
+    places = look_up(emit, offsets, indices, dims(values))
+    flat = (emit.reshape(each, [product(dims(each))]) for each in (x, places, values))
+    return emit.reshape(op.scatter_elements(*flat, 0, combiner), dims(x))
+
+
+def looked_up_shape(emit: Emitter, x: ir.Expr, indices: Mapping[int, ir.Expr]) -> list[Extent]:
+    rest, first = [n for d, n in enumerate(dims(x)) if d not in indices], _first_axis(indices)
+    shared = emit.extents.broadcast([dims(index) for index in indices.values()])
+    return [*rest[:first], *shared, *rest[first:]]
+
+
+def _first_axis(indices: Mapping[int, ir.Expr]) -> int:
+    axes = list(indices)
+    return axes[0] if axes == list(range(axes[0], axes[-1] + 1)) else 0
 
 
 def take(emit: Emitter, x: ir.Expr, indices: ir.Expr, axis: int) -> ir.Expr:

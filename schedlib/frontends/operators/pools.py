@@ -11,7 +11,8 @@ from tvm.relax import op
 
 from schedlib.base.errors import SchedlibError
 from schedlib.frontends.emitter import Emitter, dims, number, type_of
-from schedlib.frontends.extents import Extent, expression, flat_index, is_fixed
+from schedlib.frontends.extents import Extent, expression, flat_index, is_fixed, product
+from schedlib.frontends.operators import reductions
 
 
 @dataclass(frozen=True)
@@ -66,14 +67,52 @@ def max_pool(emit: Emitter, x: ir.Expr, windows: list[Window]) -> ir.Expr:
     return _over_windows(emit, windows, te.max, least, lambda _, at, x: x(*at), x)
 
 
-def places_of_maxima(emit: Emitter, x: ir.Expr, windows: list[Window], maxima: ir.Expr) -> ir.Expr:
-    """The first place of each in the flattened input."""
+def places_of_maxima(
+    emit: Emitter, x: ir.Expr, windows: list[Window], maxima: ir.Expr, ranks_nans: bool = False
+) -> ir.Expr:
+    """The first place of each in the flattened input. PyTorch gives the last NaN's, if any."""
     never = tirx.max_value("int64")
 
     def place(index: list[Any], at: list[Any], x: Any, top: Any) -> Any:
-        return tirx.Select(x(*at) < top(*index), never, flat_index(at, x.shape))
+        found = tirx.Select(x(*at) < top(*index), never, flat := flat_index(at, x.shape))
+        return (
+            tirx.Select(tirx.isnan(x(*at).astype("float64")), -1 - flat, found)
+            if ranks_nans
+            else found
+        )
 
-    return _over_windows(emit, windows, te.min, never, place, x, maxima)
+    places = _over_windows(emit, windows, te.min, never, place, x, maxima)
+    return op.maximum(places, number(-1, "int64") - places) if ranks_nans else places
+
+
+def adaptive_max_pool(emit: Emitter, x: ir.Expr, counts: list[Extent]) -> list[ir.Expr]:
+    """So many windows that cover each axis evenly, and where in its image each maximum lies."""
+    first = -len(counts)
+    shape, extents = [*dims(x)[:first], *counts], dims(x)[first:]
+    if not is_fixed(counts):
+        raise SchedlibError("a number of windows that varies")
+
+    def window(index: list[Any], x: Any, extents: list[Any]) -> Any:
+        """Where it is shorter than the longest, its last element stands in for the rest."""
+        at = index[: len(shape) + first]
+        for place, tap, extent, count in zip(
+            index[2 * first : first], index[first:], extents, counts, strict=True
+        ):
+            last = ((place + 1) * extent - 1) // count
+            at.append(tirx.min(place * extent // count + tap, last))
+        return x(*at)
+
+    def in_image(index: list[Any], best: Any, extents: list[Any], taps: list[Any]) -> Any:
+        steps = [best(*index) // product(taps[d + 1 :]) % n for d, n in enumerate(taps)]
+        along = zip(index[first:], extents, counts, steps, strict=True)
+        return flat_index([i * n // count + step for i, n, count, step in along], extents)
+
+    taps = [
+        emit.extents.simplify((n + 2 * (c - 1)) // c) for n, c in zip(extents, counts, strict=True)
+    ]
+    rows = emit.reshape(emit.compute([*shape, *taps], window, x, extents), [*shape, product(taps)])
+    places = emit.compute(shape, in_image, op.argmax(rows, -1), extents, taps)
+    return [reductions.reduce(emit, "max", rows, [len(shape)], False), places]
 
 
 def average_pool(emit: Emitter, x: ir.Expr, windows: list[Window], counts_pads: bool) -> ir.Expr:
@@ -103,7 +142,7 @@ def overhung_average_pool(
 ) -> ir.Expr:
     """PyTorch's spelling: what hangs over is padding, and a factor takes it out of the count."""
     whole = [w.overhung() for w in windows]
-    if divisor is not None and not _suit_tvm(whole):
+    if divisor is not None and not (_suit_tvm(whole) and "float" in type_of(x)):
         return _sums(emit, x, windows, lambda value: value) / number(divisor, type_of(x))
     if not _suit_tvm(whole):
         return average_pool(emit, x, windows, counts_pads)

@@ -8,6 +8,7 @@ from tvm import ir, te, tirx
 from tvm.relax import op
 
 from schedlib.frontends.emitter import Emitter, dims, number, type_of
+from schedlib.frontends.extents import is_fixed
 
 _OF_NOTHING = {"sum": 0, "prod": 1, "mean": np.nan, "max": -np.inf, "min": np.inf}
 
@@ -22,8 +23,10 @@ def reduce(
     if not axes:
         return x
     if any(emit.extents.equal(shape[axis], 0) for axis in axes):
-        return emit.broadcast(number(_of_nothing(kind, dtype), dtype), result)
+        return emit.broadcast(number(of_nothing(kind, dtype), dtype), result)
     if "float" not in dtype or kind not in ("max", "min"):
+        if kind == "max" and not is_fixed([shape[axis] for axis in axes]):
+            byte = "uint8"  # Over nothing, a signed one would give -128, which is true.
         x = emit.cast(x, byte) if dtype == "bool" else emit.widened(x)
         return emit.cast(getattr(op, kind)(x, list(axes), keeps), dtype)
     # TVM's starts from the largest finite number, and so never gives an infinity.
@@ -38,7 +41,7 @@ def reduce(
     return emit.compute(result, element, x)
 
 
-def _of_nothing(kind: str, dtype: str) -> Any:
+def of_nothing(kind: str, dtype: str) -> Any:
     value = _OF_NOTHING[kind]
     if "float" in dtype or np.isfinite(value):
         return value
@@ -49,7 +52,8 @@ def _of_nothing(kind: str, dtype: str) -> Any:
 def log_sum_exp(emit: Emitter, x: ir.Expr, axes: Sequence[int], keeps: bool) -> ir.Expr:
     if not axes or any(emit.extents.equal(dims(x)[axis], 0) for axis in axes):
         return reduce(emit, "max", x, axes, keeps)
-    peak = emit(op.max(x, list(axes), True))
+    most = number(np.finfo(dtype := type_of(x)).max, dtype)  # An infinite shift would give NaN.
+    peak = emit(op.maximum(op.minimum(op.max(x, list(axes), True), most), op.negative(most)))
     result = op.log(op.sum(op.exp(x - peak), list(axes), True)) + peak
     return result if keeps else op.squeeze(result, list(axes))
 

@@ -31,6 +31,7 @@ class Filter:
     cubic: float = -0.75
     excludes_outside: bool = False
     extrapolation: float = 0
+    skips_zeros: bool = False  # so that an infinity stays within the filter's reach
     is_legacy: bool = False  # Before ONNX's opset 11, only images are left to TVM.
 
     def centre(self, stretch: Stretch, place: Any, old: Any, new: Any) -> Any:
@@ -86,7 +87,7 @@ def scaled(emit: Emitter, axis: int, extent: Extent, scale: float) -> Stretch:
 
 
 def resized(emit: Emitter, x: Any, method: Filter, stretches: list[Stretch]) -> Any:
-    old, result = dims(x), x
+    old = dims(x)
     stretches = [
         s
         for s in stretches
@@ -94,6 +95,12 @@ def resized(emit: Emitter, x: Any, method: Filter, stretches: list[Stretch]) -> 
     ]
     if (by_tvm := _by_tvm(emit, x, method, stretches)) is not None:
         return by_tvm
+    return filtered(emit, x, method, stretches)
+
+
+def filtered(emit: Emitter, x: Any, method: Filter, stretches: list[Stretch]) -> Any:
+    """One axis at a time."""
+    old, result = dims(x), x
     if method.mode != "nearest" and "float" not in type_of(x):
         raise SchedlibError(f"{method.mode} resizing takes floats, not {type_of(x)}")
     for stretch in stretches:
@@ -183,7 +190,8 @@ def _blended(emit: Emitter, method: Filter, stretch: Stretch, data: Any) -> Any:
 
     def element(place: Any, read: Any, first: Any, weights: Any) -> Any:
         tap = te.reduce_axis((0, weights.shape[1]), "tap")
-        return te.sum(read(first(place) + tap) * weights(place, tap), tap)
+        term = read(first(place) + tap) * (weight := weights(place, tap))
+        return te.sum(tirx.Select(weight == 0, weight, term) if method.skips_zeros else term, tap)
 
     first = emit.compute([stretch.size], first_tap, sizes, [reach])
     weights = emit.compute([stretch.size, 2 * reach], weight, first, sizes)

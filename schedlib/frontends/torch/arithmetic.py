@@ -7,10 +7,11 @@ from typing import Any
 from tvm import ir, tirx
 from tvm.relax import op
 
+from schedlib.base.errors import SchedlibError
 from schedlib.frontends.emitter import dims, type_of, wide
-from schedlib.frontends.extents import is_size, product
+from schedlib.frontends.extents import is_fixed, is_size, product
 from schedlib.frontends.operators import reductions
-from schedlib.frontends.operators.arithmetic import floor_divide, integer_power, remainder
+from schedlib.frontends.operators.arithmetic import floor_divide, integer_power, remainder, shift
 from schedlib.frontends.torch.table import Call, converts, is_tensor
 
 _UNARY = {"neg": op.negative, "relu": op.nn.relu, "silu": op.nn.silu}
@@ -33,6 +34,8 @@ for _name in ("and", "or", "xor"):
 @converts("acos acosh asin asinh atan atanh cos cosh sin sinh tan tanh")
 @converts("abs erf exp log neg relu rsqrt sigmoid sign silu sqrt")
 def _unary(emit: Call, x: Any) -> ir.Expr:
+    if emit.name == "sign" and emit.dtype in ("uint8", "bool"):  # TVM's needs a -1.
+        return emit.cast(x, "bool")
     return (_UNARY.get(emit.name) or getattr(op, emit.name))(emit.operand(x))
 
 
@@ -46,9 +49,41 @@ def _test(emit: Call, x: Any) -> ir.Expr:
     return getattr(op, emit.name)(emit.cast(x, "float64" if x.ty.dtype == "float64" else "float32"))
 
 
-@converts("log2 log10 log1p")
-def _libm(emit: Call, x: Any) -> ir.Expr:
-    return emit.compute(emit.shape, lambda at, x: getattr(tirx, emit.name)(x(*at)), emit.operand(x))
+@converts("exp2 log2 log10 log1p hypot nextafter copysign.Tensor copysign.Scalar")
+def _libm(emit: Call, *operands: Any) -> ir.Expr:
+    if emit.name == "nextafter" and wide(emit.dtype) != emit.dtype:
+        raise SchedlibError(emit.dtype)
+
+    def element(at: list[Any], *tensors: Any) -> ir.Expr:
+        return getattr(tirx, emit.name)(*(x(*at) for x in tensors))
+
+    return emit.compute(
+        emit.shape, element, *(emit.broadcast(emit.operand(x), emit.shape) for x in operands)
+    )
+
+
+@converts("signbit")
+def _is_negative(emit: Call, x: Any) -> ir.Expr:
+    def element(at: list[Any], x: Any) -> ir.Expr:
+        return tirx.reinterpret("int64", x(*at).astype("float64")) < 0
+
+    return emit.compute(emit.shape, element, x)
+
+
+@converts("fmax fmin")
+def _extreme_number(emit: Call, x: Any, y: Any) -> ir.Expr:
+    """NaN loses."""
+    x, y = (emit.tensor(each, "uint8" if emit.dtype == "bool" else None) for each in (x, y))
+    wins = (op.greater if emit.name == "fmax" else op.less)(x, y)
+    return op.where(op.logical_or(wins, op.isnan(emit.cast(y, "float64"))), x, y)
+
+
+@converts("bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar __lshift__.Tensor")
+@converts("bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Tensor")
+@converts("__lshift__.Scalar __rshift__.Scalar")
+def _shift(emit: Call, x: Any, amount: Any) -> ir.Expr:
+    is_left = emit.name in ("bitwise_left_shift", "__lshift__")
+    return shift(emit.tensor(x), emit.tensor(amount), is_left)
 
 
 def _binary(operators: tuple[Any, Any], emit: Call, x: Any, y: Any) -> ir.Expr:
@@ -125,9 +160,12 @@ def _power(emit: Call, x: Any, exponent: Any) -> ir.Expr:
 
 @converts("clamp clamp.Tensor hardtanh")
 def _clamp(emit: Call, x: Any, least: Any, most: Any) -> ir.Expr:
+    at_least, at_most = (
+        (op.logical_or, op.logical_and) if emit.dtype == "bool" else (op.maximum, op.minimum)
+    )
     x = emit.tensor(x)
-    x = x if least is None else emit(op.maximum(x, emit.tensor(least)))
-    return x if most is None else op.minimum(x, emit.tensor(most))
+    x = x if least is None else emit(at_least(x, emit.tensor(least)))
+    return x if most is None else at_most(x, emit.tensor(most))
 
 
 @converts("where.self where.ScalarOther where.ScalarSelf where.Scalar")
@@ -168,19 +206,33 @@ def _any(emit: Call, x: Any, dim: Any = None, keep: bool = False) -> ir.Expr:
     return truths if dim == [] else _reduce("max", emit, truths, dim, keep)
 
 
+@converts("argmax argmin")
+def _place(emit: Call, x: Any, dim: int | None, keep: bool) -> ir.Expr:
+    if not x.ty.ndim:
+        return emit.tensor(0, "int64")
+    for axis in _axes(x, dim):
+        emit.extents.assume_at_most(1, dims(x)[axis])
+    x = emit.cast(x, "uint8") if type_of(x) == "bool" else x
+    return (op.argmax if emit.name.endswith("max") else op.argmin)(x, dim, keep)
+
+
 @converts("max.dim min.dim")
 def _extreme(emit: Call, x: Any, dim: int, keep: bool) -> list[ir.Expr]:
-    return [_reduction(emit, x, dim, keep), getattr(op, f"arg{emit.name}")(x, dim, keep)]
+    return [_reduction(emit, x, dim, keep), _place(emit, x, dim, keep)]
 
 
-@converts("var.correction")
-def _variance(emit: Call, x: Any, dim: Any, correction: Any, keepdim: bool) -> ir.Expr:
-    x = emit.operand(x)
-    count = emit.operand(product([dims(x)[axis] for axis in _axes(x, dim)]))
-    freedom = count - emit.operand(1 if correction is None else correction)
-    centred = emit(x - _reduce("mean", emit, x, dim, True))
-    squares = _reduce("sum", emit, emit(centred * centred), dim, keepdim)
-    return squares / op.maximum(freedom, emit.operand(0))
+@converts("var.correction var_mean.correction")
+def _variance(emit: Call, x: Any, dim: Any, correction: Any, keepdim: bool) -> list[ir.Expr]:
+    x, correction = emit.operand(x), 1 if correction is None else correction
+    count = product([dims(x)[axis] for axis in _axes(x, dim)])
+    if is_fixed([count, correction]):
+        freedom = emit.operand(max(count - correction, 0))
+    else:
+        freedom = op.maximum(emit.operand(count) - emit.operand(correction), emit.operand(0))
+    mean = emit(_reduce("mean", emit, x, dim, True))
+    centred = emit(x - mean)
+    variance = _reduce("sum", emit, emit(centred * centred), dim, keepdim) / freedom
+    return [variance, emit.reshape(mean)] if emit.name == "var_mean" else [variance]
 
 
 @converts("linalg_vector_norm")
@@ -201,11 +253,13 @@ def _scan(emit: Call, x: Any, dim: int, **_: Any) -> ir.Expr:
 
 @converts("softmax.int _softmax")
 def _softmax(emit: Call, x: Any, dim: int, _: Any) -> ir.Expr:
-    return op.nn.softmax(emit.operand(x), dim)
+    return emit.reshape(op.nn.softmax(emit.reshape(emit.operand(x), dims(x) or [1]), dim))
 
 
 @converts("matmul mm bmm")
 def matmul(emit: Call, x: Any, y: Any) -> ir.Expr:
+    if type_of(x) != type_of(y):
+        raise SchedlibError(f"a product of {type_of(x)} and {type_of(y)}")
     return emit(op.matmul(x, y, out_dtype=wide(type_of(x))))
 
 
@@ -215,7 +269,9 @@ def _linear(emit: Call, x: Any, weight: Any, bias: Any) -> ir.Expr:
     return _add(emit, result, bias) if is_tensor(bias) else result
 
 
-@converts("addmm baddbmm")
+@converts("addmm baddbmm addbmm")
 def _add_product(emit: Call, bias: Any, x: Any, y: Any, beta: Any, alpha: Any) -> ir.Expr:
-    result = _scaled(emit, matmul(emit, x, y), alpha)
+    result = matmul(emit, x, y)
+    result = emit(_reduce("sum", emit, result, 0, False)) if emit.name == "addbmm" else result
+    result = _scaled(emit, result, alpha)
     return result if isinstance(beta, int | float) and beta == 0 else _add(emit, result, bias, beta)

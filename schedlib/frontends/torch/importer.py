@@ -1,6 +1,7 @@
 """TVM's importer with our table, each result checked against the type that PyTorch inferred."""
 
 import operator
+import re
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -12,45 +13,75 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
-from tvm import ir, relax, sym
+from tvm import ir, relax, sym, tirx
 from tvm.relax import op
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
 from schedlib.base import signature
 from schedlib.base.errors import FAULTS, SchedlibError
 from schedlib.frontends.emitter import dims, has_shape, reason_for
-from schedlib.frontends.extents import Extents
-from schedlib.frontends.torch import arithmetic, layers, movement  # noqa: F401 - They fill the table.
-from schedlib.frontends.torch.programs import decomposed
+from schedlib.frontends.extents import Extents, is_size
+from schedlib.frontends.torch import arithmetic, layers, movement, searches  # noqa: F401
+from schedlib.frontends.torch.guards import condition, guards_of
+from schedlib.frontends.torch.programs import can_decompose, decomposed
 from schedlib.frontends.torch.sizes import SYMBOLIC, Sizes
 from schedlib.frontends.torch.table import TVMS_OWN, Call, converts, dtype_name
 from schedlib.graph.rewriter import shape_of
 
-_KNOWN = {name if "." in name else f"{name}.default" for name in (*converts, *TVMS_OWN)}
+_KNOWN = {
+    name if "." in name.removeprefix("prims.") else f"{name}.default"
+    for name in (*converts, *TVMS_OWN)
+}
 # About types, which are fixed here, or sizes that depend on the data, which are refused.
 _HINTS = ("_assert_tensor_metadata.default", "sym_constrain_range_for_size.default")
+_CHECK = "_assert_scalar.default"  # a `torch._check` on sizes
 _SHIFTED = ("aten._log_softmax.default", "aten.logsumexp.default")
 _DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()  # noqa: SIM905
 _MISSING = object()  # a refused operator's result, where it can have no stand-in
+_MOST_ROUNDS = 4
 _MOST_GROWTH = 2**16  # elements that folding may add to the constants, for one operator
 
 
 def import_program(program: ExportedProgram, shapes: Mapping[str, Any]) -> ir.IRModule:
     """Decomposing traces the whole model again, so it is left out where nothing needs it."""
+    guards = guards_of(program)  # Decomposing drops those that were read from a file.
     if not all(map(_is_ready, program.graph.nodes)):
-        program = decomposed(program, _KNOWN)
+        program = _in_known_operators(program)
     specs = program.graph_signature.output_specs
     if changed := [str(spec.target) for spec in specs if spec.kind != OutputKind.USER_OUTPUT]:
         raise SchedlibError(
             f"The model changes {', '.join(changed[:3])} in place, and a compiled one keeps no "
             "state. Call eval() first, and leave the inputs as they are."
         )
-    return _Importer(program, shapes).module()
+    return _Importer(program, shapes).module([*guards, *guards_of(program)])
+
+
+def _in_known_operators(program: ExportedProgram) -> ExportedProgram:
+    """What is left by PyTorch's usual decompositions goes through its others, if that is enough.
+
+    Otherwise it is left, so that the error names what the user wrote.
+    """
+    first = program = decomposed(program, _KNOWN)
+    for _ in range(_MOST_ROUNDS):
+        unknown = {node.target for node in program.graph.nodes if not _is_ready(node)}
+        if not unknown:
+            return program
+        if not all(map(can_decompose, unknown)):
+            break
+        try:
+            program = decomposed(program, _KNOWN, unknown)
+        except SchedlibError:  # The importer refuses those operators by name.
+            break
+    return first
 
 
 def _is_ready(node: fx.Node) -> bool:
     is_size = isinstance(node.meta.get("val"), SYMBOLIC)
-    return node.op != "call_function" or is_size or _name(node) in (*_KNOWN, *_HINTS, "getitem")
+    return (
+        node.op != "call_function"
+        or is_size
+        or _name(node) in (*_KNOWN, *_HINTS, _CHECK, "getitem")
+    )
 
 
 def _name(node: fx.Node) -> str:
@@ -66,7 +97,7 @@ class _Importer(ExportedProgramImporter):
         super().__init__()
         self.block_builder = relax.BlockBuilder()
         self._extents = Extents(self.block_builder)
-        self._program, self._sizes = program, Sizes(program, shapes)
+        self._program, self._sizes = program, Sizes(program, shapes, self._extents)
         self._fixed: dict[fx.Node, Any] = {}  # PyTorch's values, where no input affects them
         self._copies: dict[Any, ir.Expr] = {}
         self._memo: dict[Any, Any] = {}
@@ -74,11 +105,12 @@ class _Importer(ExportedProgramImporter):
         self._twins: dict[fx.Node, fx.Node] = {}  # the first node that computes the same
         self._faults: dict[str, None] = {}
 
-    def module(self) -> ir.IRModule:
+    def module(self, guards: list[str]) -> ir.IRModule:
         builder, params = self.block_builder, self._declare_inputs()
         attributes = {signature.INPUT_NAMES: [p.name for p in params]}
         with builder.function("main", params, attributes):
             with builder.dataflow():
+                self._assume_guards(guards)
                 self._match_derived_sizes()
                 for node in self._program.graph.nodes:
                     if node.op == "call_function":
@@ -92,7 +124,7 @@ class _Importer(ExportedProgramImporter):
             )
         mod = builder.get()
         main = relax.analysis.remove_all_unused(mod["main"])
-        found = {signature.OUTPUT_NAMES: names, signature.LIMITS: self._sizes.limits}
+        found = {signature.OUTPUT_NAMES: names, signature.LIMITS: self._sizes.limits()}
         mod["main"] = main.with_attr(found | {signature.LAYERS: list(self._layers())})
         return mod
 
@@ -125,6 +157,19 @@ class _Importer(ExportedProgramImporter):
         self._sizes.check_given_names()
         return params
 
+    def _assume_guards(self, guards: list[str]) -> None:
+        self._sizes.assume_limits()
+        nodes = self._program.graph.find_nodes(op="placeholder")
+        specs = zip(nodes, self._program.graph_signature.input_specs, strict=True)
+        inputs = [node for node, spec in specs if spec.kind == InputKind.USER_INPUT]
+        shapes = [dims(self.env[node]) if node in self.env else [] for node in inputs]
+        for guard in guards:
+            text = re.sub(r"sizes\[(\d+)\]", lambda m: f"{inputs[int(m[1])].name}.shape", guard)
+            try:
+                self._extents.assume(condition(guard, shapes), "other sizes")
+            except SchedlibError as error:
+                self._faults[f"the export's guard {text} ({error})"] = None
+
     def _match_derived_sizes(self) -> None:
         """An input of 4·n rows is taken with any number, and then checked and seen as 4·n."""
         for node, param in list(self.env.items()):
@@ -137,6 +182,14 @@ class _Importer(ExportedProgramImporter):
         try:
             if isinstance(example, SYMBOLIC):
                 self._note_size(node, example)
+            elif name == _CHECK:
+                holds = (
+                    self._value(node.args[0]) if isinstance(node.args[0], fx.Node) else node.args[0]
+                )
+                if holds is not _MISSING:
+                    self._extents.assume(
+                        holds if isinstance(holds, ir.Expr) else tirx.const(holds), node.args[1]
+                    )
             elif name in _HINTS or self._fold(node):
                 return
             elif node.target is operator.getitem:
@@ -206,22 +259,21 @@ class _Importer(ExportedProgramImporter):
             return []
         if (dtype := dtype_name(examples[0].dtype)) not in _DTYPES:
             raise SchedlibError(f"a result of {dtype}")
-        emitter = self.block_builder, self._extents, name.partition(".")[0]
-        shape, promoted = self._sizes.shape(examples[0]), _promoted(arguments) or dtype
-        emit = Call(*emitter, shape, dtype, promoted, self._memo)
-        if converter := converts.get(name.removesuffix(".default")):
+        emitter = self.block_builder, self._extents, name.removeprefix("prims.").partition(".")[0]
+        shapes, promoted = list(map(self._sizes.shape, examples)), _promoted(arguments) or dtype
+        emit = Call(*emitter, shapes, dtype, promoted, self._memo)
+        for extent in emit.shape:
+            self._extents.assume_at_most(0, extent)
+        if all(any(is_size(n, 0) for n in example.shape) for example in examples):
+            results = [op.zeros(self._sizes.shape(x), dtype_name(x.dtype)) for x in examples]
+        elif converter := converts.get(name.removesuffix(".default")):
             result = converter(emit, *values[0], **values[1])
             results = result if isinstance(result, list) else [result]
         else:
-            results = self._from_tvm(emit, name, SimpleNamespace(args=arguments, kwargs=keywords))
+            results = [self.convert_map[name](SimpleNamespace(args=arguments, kwargs=keywords))]
         is_many = isinstance(node.meta["val"], tuple | list)
         checked = [self._checked(emit, *pair) for pair in zip(results, examples, strict=False)]
         return checked if is_many else checked[0]
-
-    def _from_tvm(self, emit: Call, name: str, call: Any) -> Any:
-        if "conv" in name and emit.dtype == "float64":
-            raise SchedlibError("float64")
-        return emit.unpacked(self.convert_map[name](call))
 
     def _checked(self, emit: Call, value: ir.Expr, example: torch.Tensor) -> ir.Expr:
         """In PyTorch's own terms for its shape, so that no later operator must prove them equal."""

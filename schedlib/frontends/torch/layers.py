@@ -1,6 +1,7 @@
 """Attention, pools and norms."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,10 +10,11 @@ from tvm import ir, te, tirx
 from tvm.relax import op
 
 from schedlib.base.errors import SchedlibError
-from schedlib.frontends.emitter import dims
+from schedlib.frontends.emitter import dims, type_of, wide
 from schedlib.frontends.extents import product
 from schedlib.frontends.operators import pools
 from schedlib.frontends.operators.norms import by_channel, standardized
+from schedlib.frontends.operators.resize import Filter, Stretch, filtered
 from schedlib.frontends.torch.arithmetic import matmul
 from schedlib.frontends.torch.table import Call, converts
 
@@ -91,12 +93,22 @@ def _masked_softmax(scores: te.Tensor) -> te.Tensor:
     )
 
 
-def _convolution(rank: int, emit: Call, x: Any, weight: Any, bias: Any, *settings: Any) -> ir.Expr:
-    """The settings are its stride, padding, dilation and groups."""
-    dtype = "float64" if emit.dtype == "float64" else "float32"
-    convolve = getattr(op.nn, f"conv{rank}d")
+@converts("conv1d conv2d conv3d convolution")
+def _convolution(emit: Call, x: Any, weight: Any, bias: Any, *settings: Any) -> ir.Expr:
+    """Only `convolution` may be transposed, and says so ahead of the output's padding."""
+    rank, (*steps, groups) = weight.ty.ndim - 2, settings
+    if type_of(x) != type_of(weight):
+        raise SchedlibError(f"an input of {type_of(x)} for weights of {type_of(weight)}")
+    strides, padding, dilation = (np.broadcast_to(step, rank).tolist() for step in steps[:3])
+    options = {"strides": strides, "padding": padding, "dilation": dilation, "groups": groups}
+    name, dtype = f"conv{rank}d", wide(emit.dtype) if "float" in emit.dtype else emit.dtype
+    if steps[3:] and steps[3]:
+        name, options["output_padding"] = (
+            f"{name}_transpose",
+            np.broadcast_to(steps[4], rank).tolist(),
+        )
     batched = emit.reshape(x, [1] * (rank + 2 - x.ty.ndim) + dims(x))
-    result = emit(convolve(batched, weight, *settings, out_dtype=dtype))
+    result = emit(getattr(op.nn, name)(batched, weight, **options, out_dtype=dtype))
     if bias is not None:
         result = emit(result + emit.reshape(emit.cast(bias, dtype), [1, *dims(bias)] + [1] * rank))
     return result if x.ty.ndim == rank + 2 else emit.reshape(result)
@@ -113,9 +125,18 @@ def _windows(rank: int, x: Any, size: Any, stride: Any, *others: Any) -> list[po
     ]
 
 
-def _max_pool(rank: int, emit: Call, x: Any, *settings: Any) -> ir.Expr:
-    """It gives no indices."""
-    return pools.max_pool(emit, x, [w.overhung() for w in _windows(rank, x, *settings)])
+def _max_pool(rank: int, emit: Call, x: Any, *settings: Any) -> list[ir.Expr]:
+    """Its indices count within one image. They are dropped later if nothing reads them."""
+    windows = [w.overhung() for w in _windows(rank, x, *settings)]
+    maxima = pools.max_pool(emit, x, windows)
+    if not emit.name.endswith("indices"):
+        return [maxima]
+    places = pools.places_of_maxima(emit, x, windows, maxima, ranks_nans=True)
+    return [maxima, op.floor_mod(places, emit.tensor(product(dims(x)[-rank:]), "int64"))]
+
+
+def _adaptive_max_pool(rank: int, emit: Call, x: Any, _: Any) -> list[ir.Expr]:
+    return pools.adaptive_max_pool(emit, x, emit.shape[-rank:])
 
 
 def _average_pool(
@@ -127,9 +148,25 @@ def _average_pool(
 
 
 for _rank in (1, 2, 3):
-    converts(f"conv{_rank}d")(partial(_convolution, _rank))
     converts(f"max_pool{_rank}d max_pool{_rank}d_with_indices")(partial(_max_pool, _rank))
+    converts(f"adaptive_max_pool{_rank}d")(partial(_adaptive_max_pool, _rank))
     converts(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
+
+
+@converts("_upsample_bilinear2d_aa _upsample_bicubic2d_aa")
+def _smooth_resize(emit: Call, x: Any, _: Any, align_corners: bool, *scales: Any) -> ir.Expr:
+    if align_corners or "float" not in emit.dtype:
+        raise SchedlibError("align_corners" if align_corners else emit.dtype)
+    mode = "linear" if "linear" in emit.name else "cubic"
+    method = Filter(
+        mode, "half_pixel", antialias=True, cubic=-0.5, excludes_outside=True, skips_zeros=True
+    )
+    axes = zip((2, 3), emit.shape[2:], scales, strict=True)
+    # PyTorch passes over an axis that keeps its size, whatever the scale.
+    stretches = [
+        Stretch(*axis) for axis in axes if not emit.extents.equal(axis[1], dims(x)[axis[0]])
+    ]
+    return filtered(emit, emit.operand(x), method, stretches)
 
 
 @converts("group_norm")
@@ -152,7 +189,10 @@ def _batch_norm(
     emit: Call, x: Any, scale: Any, shift: Any, mean: Any, variance: Any, training: bool,
     _: Any, epsilon: float, __: Any,
 ) -> ir.Expr:  # fmt: skip
-    scale, shift = _affine(emit, scale, shift, dims(x)[1:2])
+    # 16-bit floats may have statistics in float32, which would not fit.
+    if training or any(type_of(v) != emit.dtype for v in (scale, mean) if v is not None):
+        emit = replace(emit, dtype=wide(emit.dtype))
+    x, (scale, shift) = emit.tensor(x), _affine(emit, scale, shift, dims(x)[1:2])
     if training and mean is not None:
         raise SchedlibError("training mode: call eval() first")
     if not training:

@@ -8,20 +8,42 @@ from tvm.relax import op
 
 from schedlib.base.errors import SchedlibError
 from schedlib.frontends.emitter import dims, has_shape, replaced, type_of
-from schedlib.frontends.extents import is_fixed, is_size
-from schedlib.frontends.operators.indexing import cut, equal_sizes, look_up, pad, spans
+from schedlib.frontends.extents import expression, is_fixed, is_one, is_size
+from schedlib.frontends.operators.indexing import (
+    cut,
+    look_up,
+    looked_up_shape,
+    pad,
+    put,
+    spans,
+)
+from schedlib.frontends.operators.reductions import of_nothing
 from schedlib.frontends.torch.table import Call, converts
+
+_COMBINERS = {None: "update", "amax": "max", "amin": "min", "prod": "mul", "multiply": "mul"}
+_COMBINERS |= dict.fromkeys(("add", "sum", "mean"), "add")
 
 
 @converts("alias clone contiguous detach lift_fresh_copy")
-@converts("_to_copy to.dtype to.device to.dtype_layout type_as")
+@converts("_to_copy to.dtype to.device to.dtype_layout type_as prims.convert_element_type")
 def _same(emit: Call, x: Any, *_: Any, **__: Any) -> ir.Expr:
     return emit.tensor(x)
 
 
-@converts("view reshape _unsafe_view flatten.using_ints unflatten.int")
-@converts("unsqueeze squeeze squeeze.dim squeeze.dims")
+@converts("view reshape _unsafe_view unsqueeze flatten.using_ints unflatten.int")
 def _view(emit: Call, x: Any, *_: Any) -> ir.Expr:
+    return emit.reshape(x)
+
+
+@converts("squeeze squeeze.dim squeeze.dims")
+def _squeeze(emit: Call, x: Any, dim: Any = None) -> ir.Expr:
+    """PyTorch took no open dimension to be 1."""
+    axes = range(x.ty.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    for extent in [dims(x)[axis] for axis in axes if x.ty.ndim]:
+        if not is_fixed([extent]):
+            emit.extents.assume(
+                tirx.NE(extent, expression(1)), f"{extent} other than 1, for squeeze"
+            )
     return emit.reshape(x)
 
 
@@ -73,7 +95,12 @@ def _position(index: Any, extent: Any) -> Any:
 
 
 def _cut(emit: Call, x: Any, axis: int, start: Any, size: Any, step: Any = 1) -> ir.Expr:
-    shape = replaced(dims(x), axis, size)
+    """PyTorch took a slice to be whole if it was so at every size above 1."""
+    shape, extent = replaced(dims(x), axis, size), dims(x)[axis]
+    end = emit.extents.simplify(start + (size - 1) * step + 1)
+    if not emit.extents.at_most(end, extent):
+        is_inside = tirx.any(expression(size) <= 0, expression(end) <= expression(extent))
+        emit.extents.assume(is_inside, f"{end} at most {extent}")
     is_whole = is_size(start, 0) and is_size(step, 1) and has_shape(x, shape)
     return x if is_whole else cut(emit, x, shape, {axis: (start, step)})
 
@@ -88,16 +115,40 @@ def _slice(emit: Call, x: Any, axis: int, start: Any, _: Any, step: Any) -> ir.E
 def _select(emit: Call, x: Any, axis: int, index: Any) -> ir.Expr:
     axis %= x.ty.ndim
     place = index if isinstance(index, int) and index >= 0 else _position(index, dims(x)[axis])
+    needed = -index if isinstance(index, int) and index < 0 else place + 1
+    emit.extents.assume_at_most(needed, dims(x)[axis])
     return emit.compute(emit.shape, lambda at, x, i: x(*at[:axis], *i, *at[axis:]), x, [place])
 
 
 @converts("split.Tensor split_with_sizes")
-def _split(emit: Call, x: Any, sizes: Any, axis: int) -> list[ir.Expr]:
-    if not isinstance(sizes, list):
-        if not is_fixed([extent := dims(x)[axis], sizes]):
-            raise SchedlibError("equal parts of an open dimension")
-        sizes = equal_sizes(extent, sizes)
+def _split(emit: Call, x: Any, _: Any, axis: int) -> list[ir.Expr]:
+    sizes = [shape[axis] for shape in emit.shapes]
     return [_cut(emit, x, axis % x.ty.ndim, *span) for span in spans(sizes)]
+
+
+@converts("diagonal")
+def _diagonal(emit: Call, x: Any, offset: int, rows: int, columns: int) -> ir.Expr:
+    starts = {rows % x.ty.ndim: max(-offset, 0), columns % x.ty.ndim: max(offset, 0)}
+
+    def element(at: list[Any], x: te.Tensor) -> ir.Expr:
+        others = iter(at)
+        return x(*(at[-1] + starts[d] if d in starts else next(others) for d in range(x.ndim)))
+
+    for axis, start in starts.items():
+        emit.extents.assume_at_most(start + emit.shape[-1], dims(x)[axis])
+    return emit.compute(emit.shape, element, x)
+
+
+@converts("unfold")
+def _unfold(emit: Call, x: Any, axis: int, size: Any, step: Any) -> ir.Expr:
+    if not x.ty.ndim:
+        return emit.reshape(x)
+    emit.extents.assume_at_most(size, dims(x)[axis := axis % x.ty.ndim])
+
+    def element(at: list[Any], x: te.Tensor, step: list[Any]) -> ir.Expr:
+        return x(*replaced(at[:-1], axis, at[axis] * step[0] + at[-1]))
+
+    return emit.compute(emit.shape, element, x, [step])
 
 
 @converts("slice_scatter")
@@ -138,20 +189,77 @@ def _embedding(emit: Call, table: Any, indices: Any, *_: Any) -> ir.Expr:
     return op.take(table, indices, 0)
 
 
-@converts("index.Tensor _unsafe_index.Tensor")
-def _index(emit: Call, x: Any, indices: list[Any]) -> ir.Expr:
+@converts("gather")
+def _gather(emit: Call, x: Any, axis: int, indices: Any, **_: Any) -> ir.Expr:
+    x, indices = (emit.reshape(each, dims(each) or [1]) for each in (x, indices))
+    _assume_within(emit, indices, x, axis)
+    return emit.reshape(op.gather_elements(x, indices, axis))
+
+
+def _assume_within(emit: Call, indices: Any, x: Any, axis: int) -> None:
+    for d, (count, extent) in enumerate(zip(dims(indices), dims(x), strict=True)):
+        if d != axis % x.ty.ndim:
+            emit.extents.assume_at_most(count, extent)
+
+
+@converts("index_select")
+def _index_select(emit: Call, x: Any, axis: int, indices: Any) -> ir.Expr:
+    return emit.reshape(op.take(emit.reshape(x, dims(x) or [1]), indices, axis))
+
+
+def _by_axis(indices: list[Any]) -> dict[int, ir.Expr]:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(type_of(index) in ("bool", "uint8") for index in given.values()):
         raise SchedlibError("a mask as an index")
-    return look_up(emit, x, given, emit.shape)
+    return given
 
 
-@converts("index_put")
+@converts("index.Tensor _unsafe_index.Tensor")
+def _index(emit: Call, x: Any, indices: list[Any]) -> ir.Expr:
+    return look_up(emit, x, _by_axis(indices), emit.shape)
+
+
+@converts("index_put _unsafe_index_put")
 def _index_put(emit: Call, x: Any, indices: list[Any], values: Any, accumulate: bool) -> ir.Expr:
-    """Only `x[mask] = value`."""
+    """A mask may stand alone, over one value."""
     mask = indices[0] if len(indices) == 1 else None
-    if mask is None or mask.ty.dtype != "bool" or not all(is_size(n, 1) for n in dims(values)):
-        raise SchedlibError("anything but one value under one mask")
-    mask = emit.reshape(mask, dims(mask) + [1] * (x.ty.ndim - mask.ty.ndim))
-    value = emit.tensor(emit.reshape(values, []))
-    return op.where(mask, x + value if accumulate else value, x)
+    if mask is not None and type_of(mask) == "bool" and all(map(is_one, dims(values))):
+        mask = emit.reshape(mask, dims(mask) + [1] * (x.ty.ndim - mask.ty.ndim))
+        value = emit.tensor(emit.reshape(values, []))
+        plus = op.logical_or if emit.dtype == "bool" else op.add
+        return op.where(mask, plus(x, value) if accumulate else value, x)
+    shape = looked_up_shape(emit, x, given := _by_axis(indices))
+    values = emit.reshape(values, dims(values)[max(values.ty.ndim - len(shape), 0) :])
+    values = emit.broadcast(emit.tensor(values), shape)
+    return put(emit, x, given, values, "add" if accumulate else "update")
+
+
+@converts("scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_add")
+def _scatter(emit: Call, x: Any, axis: int, indices: Any, values: Any, reduce: Any = None) -> Any:
+    """The values may be more than the indices."""
+    combiner = "add" if emit.name == "scatter_add" else _COMBINERS[reduce]
+    x, indices = (emit.reshape(each, dims(each) or [1]) for each in (x, indices))
+    if any(is_size(n, 0) for n in dims(indices)):
+        return emit.reshape(x)
+    _assume_within(emit, indices, x, axis)
+    values = emit.tensor(values)
+    if not values.ty.ndim:
+        values = emit.broadcast(values, dims(indices))
+    for d, count in enumerate(dims(indices)):
+        values = _cut(emit, values, d, 0, count)
+    return emit.reshape(op.scatter_elements(x, indices, values, axis, combiner))
+
+
+@converts("scatter_reduce.two")
+def _scatter_reduce(
+    emit: Call, x: Any, axis: int, indices: Any, values: Any, kind: str, include_self: bool
+) -> ir.Expr:
+    if not include_self:
+        start = of_nothing("sum" if kind == "mean" else kind.removeprefix("a"), emit.dtype)
+        x = _scatter(emit, x, axis, indices, start)
+    total = _scatter(emit, x, axis, indices, values, kind)
+    if kind != "mean":
+        return total
+    counts = _scatter(emit, emit.filled(include_self), axis, indices, 1, "sum")
+    divide = op.divide if "float" in emit.dtype else op.floor_divide
+    return divide(total, op.maximum(counts, emit.tensor(1)))

@@ -6,11 +6,12 @@ import warnings
 import zipfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch._decomp import get_decompositions
+from torch._decomp import decomposition_table, get_decompositions
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
@@ -26,6 +27,11 @@ _ALSO_DECOMPOSED = """
     reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
     elu leaky_relu _log_softmax native_dropout
 """.split()  # noqa: SIM905
+_RESIZES = {
+    name: getattr(aten, f"upsample_{name}").vec
+    for name in ("nearest2d", "linear1d", "bilinear2d", "trilinear3d")
+}
+_SMALL_IMAGE = 128  # its height plus its width
 
 
 def as_program(model: Any, example: Any, dynamic_shapes: Any) -> ExportedProgram:
@@ -41,14 +47,41 @@ def as_program(model: Any, example: Any, dynamic_shapes: Any) -> ExportedProgram
     return model if isinstance(model, ExportedProgram) else _read(Path(model))
 
 
-def decomposed(program: ExportedProgram, kept: Collection[str]) -> ExportedProgram:
+def can_decompose(operator: Any) -> bool:
+    return (
+        operator in decomposition_table and torch.Tag.nondeterministic_seeded not in operator.tags
+    )
+
+
+def decomposed(
+    program: ExportedProgram, kept: Collection[str], more: Collection[Any] = ()
+) -> ExportedProgram:
     """With no operator in place, and each that is not in `kept` in simpler ones."""
     table = torch.export.default_decompositions().materialize()
     table |= get_decompositions([getattr(aten, name) for name in _ALSO_DECOMPOSED])
+    table |= {op: decomposition_table[op] for op in more}
+    table |= {op: partial(_resize, name, table[op]) for name, op in _RESIZES.items()}
     with _pytorchs_errors("PyTorch cannot decompose the model"):
         return program.run_decompositions(
             {op: f for op, f in table.items() if op.__name__ not in kept}
         )
+
+
+def _resize(name: str, decomposition: Any, x: Any, size: Any, *settings: Any) -> Any:
+    """Where a scale leaves a size as it was, PyTorch's kernels copy, unlike its decompositions.
+
+    Its kernel for the nearest pixels of a small image also doubles exactly.
+    """
+    old, scales = x.shape[2:], settings[-1]
+    if scales is None or not all(isinstance(n, int) for n in old):
+        return decomposition(x, size, *settings)
+    new = [int(n * scale) for n, scale in zip(old, scales, strict=True)]
+    factors = (1,) if name != "nearest2d" else (1, 2) if sum(new) <= _SMALL_IMAGE else ()
+    exact = [
+        next((float(factor) for factor in factors if n * factor == m), scale)
+        for n, m, scale in zip(old, new, scales, strict=True)
+    ]
+    return decomposition(x, size, *settings[:-1], exact)
 
 
 def _exported(module: torch.nn.Module, example: Any, dynamic_shapes: Any) -> ExportedProgram:

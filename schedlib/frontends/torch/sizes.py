@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from tvm import ir, tirx
 
 from schedlib.base.errors import SchedlibError
+from schedlib.frontends.extents import Extents, expression
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _AXIS_NAMES = ("batch", "length")
@@ -34,6 +35,15 @@ _FUNCTIONS: dict[str, Callable[..., ir.Expr]] = {
     "CleanDiv": tirx.floordiv,
     "Mod": tirx.floormod,
     "PythonMod": tirx.floormod,
+    "Equality": tirx.EQ,
+    "Unequality": tirx.NE,
+    "StrictLessThan": operator.lt,
+    "LessThan": operator.le,
+    "StrictGreaterThan": operator.gt,
+    "GreaterThan": operator.ge,
+    "And": tirx.all,
+    "Or": tirx.any,
+    "Not": tirx.Not,
     "Identity": lambda x: x,
     "ToFloat": _real,
     "IntTrueDiv": lambda a, b: _real(a) / _real(b),
@@ -49,11 +59,11 @@ _FUNCTIONS: dict[str, Callable[..., ir.Expr]] = {
 class Sizes:
     """One variable for each of PyTorch's symbols. Every shape in the graph is written in them."""
 
-    def __init__(self, program: ExportedProgram, given: Mapping[str, Any]):
-        self._ranges, self._given = program.range_constraints, given
+    def __init__(self, program: ExportedProgram, given: Mapping[str, Any], extents: Extents):
+        self._ranges, self._given, self._extents = program.range_constraints, given, extents
         self._variables: dict[sympy.Expr, ir.Expr] = {}
         self._names: list[str] = []
-        self.limits: dict[str, list[int]] = {}
+        self._limits: dict[ir.Var, list[int]] = {}
 
     def declare(self, input_name: str, tensor: torch.Tensor) -> list[Any]:
         """An input's shape. PyTorch forgets the names of its dimensions, so they go by position."""
@@ -86,6 +96,19 @@ class Sizes:
                 f"It has: {', '.join(self._names)}."
             )
 
+    def assume_limits(self) -> None:
+        for variable, (least, *most) in self._limits.items():
+            self._extents.assume_at_most(least, variable)
+            self._extents.assume_at_most(variable, min(most, default=variable))
+
+    def limits(self) -> dict[str, list[int]]:
+        """The least size of each open dimension, as far as it is known, and the most if any."""
+        found = self._extents.limits
+        return {
+            variable.name: [found.get(variable, [least])[0], *most]
+            for variable, (least, *most) in self._limits.items()
+        }
+
     def _new(self, size: sympy.Expr, axis: int, wanted: Any) -> ir.Expr:
         stem = _AXIS_NAMES[axis] if axis < len(_AXIS_NAMES) else "size"
         name = f"{stem}_{len(self._variables)}" if stem in self._names else stem
@@ -94,10 +117,10 @@ class Sizes:
         wanted = wanted[0] if isinstance(wanted, list) and len(wanted) == 1 else wanted
         least, *most = limits = self._limits_of(size)
         if isinstance(wanted, str):
-            if wanted in self.limits:
+            if any(variable.name == wanted for variable in self._limits):
                 raise SchedlibError(f"{wanted!r} names two dimensions that the export keeps apart.")
-            self.limits[wanted] = limits
-            return tirx.Var(wanted, "int64")
+            self._limits[variable := self._extents.symbol(wanted)] = limits
+            return variable
         if not isinstance(wanted, int) or wanted < least or wanted > min(most, default=wanted):
             raise SchedlibError(
                 f"{name} was exported for {least} to {min(most, default='any size')}, "
@@ -109,12 +132,10 @@ class Sizes:
         if not isinstance(value, SYMBOLIC):
             return value
         expr = value.node.expr
-        if isinstance(value, torch.SymBool):
-            if expr.free_symbols:
-                raise SchedlibError("a condition on a size")
-            return bool(expr)
         if not expr.free_symbols:
-            return int(expr) if isinstance(value, torch.SymInt) else float(expr)
+            return {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(value)](
+                expr
+            )
         size = self.expression(expr)
         return size.value if isinstance(size, tirx.IntImm | tirx.FloatImm) else size
 
@@ -139,7 +160,12 @@ class Sizes:
             return reduce(operator.mul, [self.expression(expr.base)] * int(expr.exp))
         if (function := _FUNCTIONS.get(type(expr).__name__)) is None:
             raise SchedlibError(f"the size {expr}")
-        return function(*map(self.expression, expr.args))
+        operands = list(map(self.expression, expr.args))
+        if function in (tirx.floordiv, tirx.floormod) and expr.args[1].free_symbols:
+            # Every size is worked out before any is checked, and a 0 would end the process.
+            self._extents.assume_at_most(1, operands[1])
+            operands[1] = tirx.max(operands[1], expression(1))
+        return function(*operands)
 
     def _solved(self, symbol: sympy.Symbol) -> ir.Expr:
         """PyTorch's derived dimensions are all of the form a·n + b."""
@@ -152,5 +178,6 @@ class Sizes:
         """A least size of 2 is only PyTorch's way to keep 0 and 1 from being special."""
         if (bounds := self._ranges.get(expr)) is None:
             return [0]
-        least = int(bounds.lower) if bounds.lower > 2 and expr.is_Symbol else 0
+        is_chosen = all(bounds.lower > expr.subs(root, 2) for root in expr.free_symbols)
+        least = int(bounds.lower) if is_chosen else 0
         return [least, int(bounds.upper)] if isinstance(bounds.upper, sympy.Integer) else [least]

@@ -17,9 +17,9 @@ converts = Table()
 # TVM's converters that honour every argument. We use no other, since the rest each ignore one,
 # assume a type, or stand in zeros for what they do not compute.
 TVMS_OWN = """
-    permute transpose.int flip repeat gather index_select convolution gelu argmax argmin topk sort
+    permute transpose.int flip repeat gelu
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d
-    _adaptive_avg_pool3d scatter.src scatter.value
+    _adaptive_avg_pool3d
 """.split()  # noqa: SIM905
 
 
@@ -35,10 +35,14 @@ def is_tensor(value: Any) -> bool:
 class Call(Emitter):
     """One node's view of the function being built. PyTorch has worked out its result's type."""
 
-    shape: list[Any]
+    shapes: list[list[Any]]  # of its results
     dtype: str
     operands_dtype: str  # what its first two arguments are promoted to
     memo: dict[Any, Any]  # shared by all nodes
+
+    @property
+    def shape(self) -> list[Any]:
+        return self.shapes[0]
 
     def __call__(self, value: ir.Expr) -> ir.Expr:
         """It is bound at once. The order of bindings is that of a fused function's stages."""

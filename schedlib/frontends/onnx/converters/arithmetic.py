@@ -11,7 +11,7 @@ from schedlib.base.errors import SchedlibError
 from schedlib.frontends.emitter import wide
 from schedlib.frontends.extents import Extent, is_one
 from schedlib.frontends.onnx.node import Node, converts
-from schedlib.frontends.operators.arithmetic import integer_power, remainder
+from schedlib.frontends.operators.arithmetic import integer_power, remainder, shift
 from schedlib.graph.grouped import grouped_matmul
 from schedlib.graph.rewriter import constant, is_constant
 
@@ -115,18 +115,8 @@ def _mod(node: Node) -> Any:
 
 @converts("BitShift")
 def _bit_shift(node: Node) -> Any:
-    """LLVM leaves a shift by the whole width undefined."""
-    data, amount = aligned(node)
-    bits, known = 8 * np.dtype(node.dtype()).itemsize, constant(amount)
-    if known is not None and ((known >= 0) & (known < bits)).all():
-        return node.stock(data, amount)
-    last = node.number(bits - 1)
-    fits = op.logical_and(op.greater_equal(amount, node.number(0)), op.less_equal(amount, last))
-    amount = op.where(fits, amount, last)
-    if node.choice("direction", "LEFT", "RIGHT") == "LEFT":
-        return op.where(fits, op.left_shift(data, amount), node.number(0))
-    shifted = op.right_shift(data, amount)
-    return op.where(fits, shifted, node.number(0)) if "uint" in node.dtype() else shifted
+    data, amount = map(node, aligned(node))
+    return shift(data, amount, is_left=node.choice("direction", "LEFT", "RIGHT") == "LEFT")
 
 
 @converts("IsInf")

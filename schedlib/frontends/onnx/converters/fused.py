@@ -132,6 +132,8 @@ def _attend(node: Node, query: Any, key: Any, value: Any, mask: int, bias: int) 
         node, scores, node[bias], _key_mask(node, mask, batch, keys) if node.has(mask) else None
     )
     if node.get("unidirectional", 0):
+        # Of more keys than the past and the queries, runtimes disagree on which are hidden.
+        node.extents.assume_equal(keys, queries + (node.shape(6)[2] if node.has(6) else 0))
         is_seen = node.compute(
             [queries, keys], lambda i, past: tirx.LE(i[1], i[0] + past[0]), [keys - queries]
         )

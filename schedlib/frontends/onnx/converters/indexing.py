@@ -10,7 +10,6 @@ from schedlib.frontends.emitter import replaced
 from schedlib.frontends.extents import expression, is_fixed
 from schedlib.frontends.onnx.node import Node, converts
 from schedlib.frontends.operators.indexing import from_front, part, take
-from schedlib.graph.rewriter import is_constant
 
 
 @converts("Gather")
@@ -69,9 +68,6 @@ def _scatter(node: Node) -> Any:
 
 @converts("OneHot")
 def _one_hot(node: Node) -> Any:
-    is_usual = all("int" in node.dtype(p) for p in (0, 1)) and node.dtype(2) == "float32"
-    if is_usual and all(map(is_constant, node.values[1:])) and not node.shape(1):
-        return node.stock()
     shape = node.shape()
     node.values[1] = node.apply("Cast", node.values[1], to=onnx.TensorProto.INT64)
     depth = node.sizes("depth", 1)

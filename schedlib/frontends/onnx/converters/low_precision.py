@@ -6,7 +6,10 @@ import numpy as np
 from tvm.relax import op
 
 from schedlib.base.errors import SchedlibError
+from schedlib.frontends.extents import is_fixed
+from schedlib.frontends.onnx.converters.windows import windows_of
 from schedlib.frontends.onnx.node import Node, microsoft
+from schedlib.frontends.operators.pools import pads
 from schedlib.graph.grouped import GroupedWeights, grouped_matmul
 from schedlib.graph.rewriter import constant
 
@@ -33,7 +36,15 @@ def _in_float(node: Node) -> Any:
     rank, own = len(node.shape()), set(node.attributes) - {"channels_last"}
     if is_last:
         inputs = [op.permute_dims(inputs[0], [0, rank - 1, *range(1, rank - 1)])]
-    real = node.apply(operator, *inputs, **{name: node.get(name) for name in own})
+    settings = {name: node.get(name) for name in own}
+    if settings.get("ceil_mode") and settings.get("count_include_pad"):
+        # Unlike `AveragePool`, it counts what hangs over the end too.
+        windows = windows_of(node, node.shape_of(inputs[0])[2:], node.get("kernel_shape"))
+        if not is_fixed([w.extent for w in windows]):
+            raise SchedlibError("ceil_mode with count_include_pad needs an image of a fixed size")
+        if (whole := pads([w.overhung() for w in windows])) != pads(windows):
+            settings |= {"pads": whole, "ceil_mode": 0, "auto_pad": "NOTSET"}
+    real = node.apply(operator, *inputs, **settings)
     real = op.permute_dims(real, [0, *range(2, rank), 1]) if is_last else real
     return _stored(node, real, 3 * count, node.dtype())
 

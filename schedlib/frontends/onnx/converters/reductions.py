@@ -76,6 +76,7 @@ def _unique(node: Node) -> Any:
 
 
 @converts("LpNormalization")
+@in_float32
 def _lp_normalization(node: Node) -> Any:
     x, axis = node[0], node.axis(node.get("axis", -1))
     if node.choice("p", 2, 1) == 1:
@@ -116,6 +117,7 @@ def _group_norm(node: Node) -> Any:
 
 
 @converts("MeanVarianceNormalization")
+@in_float32
 def _mean_variance_norm(node: Node) -> Any:
     """TVM's and the standard's both take E[x²] − E[x]², and TVM's divides 0 by 0."""
     _, centred, variance = moments(node, node[0], node.get("axes", (0, 2, 3)))

@@ -28,8 +28,8 @@ def _padding_mode(node: Node) -> str:
     return str(node.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
 
 
-def _windows(node: Node, sizes: Any) -> list[Window]:
-    mode, windows = _padding_mode(node), _given(node, node.shape()[2:], sizes)
+def windows_of(node: Node, extents: list[Extent], sizes: Any) -> list[Window]:
+    mode, windows = _padding_mode(node), _given(node, extents, sizes)
     for axis, w in enumerate(windows if mode != "NOTSET" else []):
         total = tirx.max(expression(w.span - 1 - (w.extent - 1) % w.stride), expression(0))
         total = 0 if mode == "VALID" else node.extents.simplify(total)
@@ -40,7 +40,7 @@ def _windows(node: Node, sizes: Any) -> list[Window]:
 @converts("Conv")
 def _convolution(node: Node) -> Any:
     shape, kernel = node.shape(), node.shape(1)
-    windows = _windows(node, kernel[2:])
+    windows = windows_of(node, node.shape()[2:], kernel[2:])
     for w in windows:
         node.extents.assume_at_most(w.span, w.before + w.extent + w.after)
     channels = node.extents.common([shape[1], kernel[1] * node.get("group", 1)])
@@ -73,7 +73,10 @@ def _transposed_convolution(node: Node) -> Any:
 
 @converts("MaxPool")
 def _max_pool(node: Node) -> Any:
-    windows, by_columns = _windows(node, node.get("kernel_shape")), node.get("storage_order", 0)
+    windows, by_columns = (
+        windows_of(node, node.shape()[2:], node.get("kernel_shape")),
+        node.get("storage_order", 0),
+    )
     largest = pools.max_pool(node, node[0], windows)
     if not node.wants(1):
         return largest
@@ -89,14 +92,21 @@ def _max_pool(node: Node) -> Any:
 
 
 @converts("AveragePool")
+@in_float32
 def _average_pool(node: Node) -> Any:
-    windows = _windows(node, node.get("kernel_shape"))
+    windows = windows_of(node, node.shape()[2:], node.get("kernel_shape"))
     return pools.average_pool(node, node[0], windows, bool(node.get("count_include_pad")))
 
 
 @converts("LpPool")
+@in_float32
 def _lp_pool(node: Node) -> Any:
-    return pools.lp_pool(node, node[0], _windows(node, node.get("kernel_shape")), node.get("p", 2))
+    return pools.lp_pool(
+        node,
+        node[0],
+        windows_of(node, node.shape()[2:], node.get("kernel_shape")),
+        node.get("p", 2),
+    )
 
 
 @converts("MaxUnpool")
@@ -147,3 +157,6 @@ def _local_response_norm(node: Node) -> Any:
     scale, bias = node.number(node.get("alpha", 1e-4) / size), node.number(node.get("bias", 1))
     sums = node.compute(node.shape(), squares, node[0])
     return node[0] / op.power(bias + scale * sums, node.number(node.get("beta", 0.75)))
+
+
+converts("GlobalLpPool GridSample")(in_float32(Node.stock))

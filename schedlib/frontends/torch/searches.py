@@ -1,0 +1,91 @@
+"""Sorts, and what is found by one or by counting."""
+
+from typing import Any
+
+from tvm import ir, te, tirx
+from tvm.relax import op
+
+from schedlib.base.errors import SchedlibError
+from schedlib.frontends.emitter import dims, replaced, type_of
+from schedlib.frontends.extents import product
+from schedlib.frontends.operators.indexing import cut, take
+from schedlib.frontends.torch.table import Call, converts
+
+
+@converts("sort sort.stable")
+def _sort(emit: Call, x: Any, dim: int, descending: bool, **_: Any) -> list[ir.Expr]:
+    if not x.ty.ndim:
+        return [x, emit.tensor(0, "int64")]
+    order = emit(op.argsort(x, dim, descending, dtype="int64"))
+    return [emit(op.gather_elements(x, order, axis=dim)), order]
+
+
+def _ranks(emit: Call, x: Any, dim: int, descending: bool, first: Any, count: Any) -> list[ir.Expr]:
+    """Some of the sorted values, and their places."""
+    x = emit.reshape(x, dims(x) or [1])
+    axis = dim % x.ty.ndim
+    emit.extents.assume_at_most(0, first)
+    emit.extents.assume_at_most(first + count, dims(x)[axis])
+    shape, ordered = replaced(dims(x), axis, count), _sort(emit, x, axis, descending)
+    return [emit.reshape(cut(emit, each, shape, {axis: (first, 1)})) for each in ordered]
+
+
+@converts("topk")
+def _top(emit: Call, x: Any, count: Any, dim: int, largest: bool, _: bool) -> list[ir.Expr]:
+    if not x.ty.ndim or not isinstance(count, int):
+        return _ranks(emit, x, dim, largest, 0, count)
+    emit.extents.assume_at_most(count, dims(x)[dim])
+    return emit.unpacked(op.topk(x, count, dim, "both", largest, "int64"))
+
+
+@converts("kthvalue")
+def _kth(emit: Call, x: Any, rank: Any, dim: int, _: bool) -> list[ir.Expr]:
+    return _ranks(emit, x, dim, False, rank - 1, 1)
+
+
+@converts("median median.dim")
+def _median(emit: Call, x: Any, dim: int | None = None, _: bool = False) -> list[ir.Expr]:
+    """The lower of two, or else a NaN if there is one. Those are sorted last."""
+    if dim is None or not x.ty.ndim:
+        x, dim = emit.reshape(x, [product(dims(x))]), 0
+    middle = _ranks(emit, x, dim, False, (dims(x)[dim] - 1) // 2, 1)
+    last = _ranks(emit, x, dim, False, dims(x)[dim] - 1, 1)
+    is_nan = emit(op.isnan(emit.cast(last[0], "float64")))
+    return [op.where(is_nan, *pair) for pair in zip(last, middle, strict=True)]
+
+
+@converts("searchsorted.Tensor searchsorted.Scalar")
+def _count_before(
+    emit: Call, edges: Any, x: Any, right: bool, side: Any = None, sorter: Any = None, **_: Any
+) -> ir.Expr:
+    """NaN comes after all."""
+    if sorter is not None:
+        edges = emit(op.gather_elements(edges, sorter, axis=-1))
+    x, edges = (emit.tensor(each, emit.operands_dtype) for each in (x, edges))
+
+    def element(at: list[Any], x: Any, edges: Any) -> Any:
+        k = te.reduce_axis((0, edges.shape[-1]), "k")
+        edge = edges(*at[: edges.ndim - 1], k)
+        is_after = edge > x(*at) if right or side == "right" else edge >= x(*at)
+        return te.sum(tirx.Select(is_after, *(tirx.const(n, emit.dtype) for n in (0, 1))), k)
+
+    return emit.compute(emit.shape, element, x, edges)
+
+
+@converts("bucketize.Tensor bucketize.Scalar")
+def _bucket(emit: Call, x: Any, edges: Any, right: bool, **_: Any) -> ir.Expr:
+    if edges.ty.ndim != 1:
+        raise SchedlibError("boundaries that are not a vector")
+    return _count_before(emit, edges, x, right)
+
+
+@converts("masked_scatter")
+def _masked_scatter(emit: Call, x: Any, mask: Any, source: Any) -> ir.Expr:
+    """Each true place takes the next of `source`. Its first stands in at the others."""
+    if type_of(mask) != "bool":
+        raise SchedlibError("a mask that is not of bools")
+    mask, zero = emit.broadcast(mask, emit.shape), emit.tensor(0, "int64")
+    flat = emit.reshape(emit.cast(mask, "int64"), [product(emit.shape)])
+    places = emit(op.where(mask, emit.reshape(op.cumsum(flat, 0, exclusive=True)), zero))
+    source = emit.reshape(source, [product(dims(source))])
+    return op.where(mask, take(emit, source, places, 0), x)
