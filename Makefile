@@ -41,7 +41,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(TORCH)/.installed: | $(BIN)/pip
-	$(BIN)/pip install --upgrade --target $(TORCH) torch==2.13.0
+	$(BIN)/pip install --upgrade --target $(TORCH) torch==2.13.0 expecttest
 	touch $@
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip

@@ -1,11 +1,11 @@
 """ONNX's own node tests, run through `from_onnx` and `compile`."""
 
-import json
 import os
 import re
 import sys
 import warnings
 from collections import Counter
+from functools import cache
 
 if __name__ == "__main__":
     os.environ["TVM_NUM_THREADS"] = "1"  # TVM's workers do not survive a fork.
@@ -13,13 +13,14 @@ if __name__ == "__main__":
 import numpy as np
 import onnx
 import tvm
+from forked import forked
 from tvm import relax
 
 import schedlib
 from schedlib import from_onnx
-from schedlib.base.errors import summarize
 
 
+@cache
 def all_cases():
     from onnx.backend.test.case.node import collect_testcases
 
@@ -34,7 +35,7 @@ def outcome(case):
     The tests feed axes, scales and the like as inputs, where real models have constants. A case
     that is refused for this is tried again with them bound, and may then have "passed bound".
     """
-    inputs, outputs = ([_array(x) for x in values] for values in case.data_sets[0])
+    inputs, outputs = ([as_array(x) for x in values] for values in case.data_sets[0])
     model, verdict = onnx.ModelProto.FromString(case.model.SerializeToString()), "passed"
     try:
         mod = from_onnx(model)
@@ -66,7 +67,7 @@ def outcome(case):
     return verdict, ""
 
 
-def _array(value):
+def as_array(value):
     if isinstance(value, onnx.TensorProto):
         return onnx.numpy_helper.to_array(value)
     return value if value is None or isinstance(value, list) else np.asarray(value)
@@ -80,30 +81,13 @@ def _leaves(value):
             yield from _leaves(item)
 
 
-def _report(case):
-    """In a process of its own, so that a crash is one more verdict."""
-    reader, writer = os.pipe()
-    if not (child := os.fork()):
-        try:
-            verdict = outcome(case)
-        except Exception as error:  # noqa: BLE001 - It is reported.
-            verdict = "failed", summarize(error)
-        os.write(writer, json.dumps(verdict).encode())
-        os._exit(0)
-    os.close(writer)
-    with os.fdopen(reader) as answer:
-        verdict = json.loads(answer.read() or '["crashed", ""]')
-    os.waitpid(child, 0)
-    return verdict
-
-
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     counts, cases = Counter(), all_cases()
     outcome(cases[0])  # Each child then finds everything imported.
     for case in cases:
         if re.search(sys.argv[1] if sys.argv[1:] else "", case.name):
-            verdict, why = _report(case)
+            verdict, why = forked(outcome, case)
             counts[verdict] += 1
             print(verdict, case.name, why, sep="\t", flush=True)
     print(dict(counts))

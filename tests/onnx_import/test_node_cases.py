@@ -1,5 +1,6 @@
 """A sample of ONNX's node tests. `python tests/onnx_node_cases.py` runs them all."""
 
+import onnx_hostile_cases as hostile
 import pytest
 from onnx_node_cases import all_cases, outcome
 
@@ -46,3 +47,13 @@ def test_each_case_of_a_sample_keeps_its_outcome():
     found = {name: outcome(cases[name]) for name in wanted if name in cases}
     assert len(found) > len(wanted) / 2
     assert not {name: result for name, result in found.items() if result[0] != wanted[name]}
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:Some functions will be slow")
+def test_a_sample_is_right_on_hostile_values():
+    wanted = """ArgMax ArgMin AveragePool CumSum Div Equal GlobalMaxPool GridSample LpNormalization
+        MaxPool Mod ReduceLogSumExp ReduceMax ReduceMean Softmax TopK Unsqueeze""".split()  # noqa: SIM905
+    cases = {case.model.graph.node[0].op_type: case for case in hostile.chosen(all_cases(), 1)}
+    outcomes = {operator: hostile.outcome(cases[operator]) for operator in wanted}
+    assert outcomes == dict.fromkeys(wanted, ("right", ""))
