@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import tvm
@@ -30,7 +31,7 @@ from schedlib.target.resolve import (
     without_hoppers_own,
 )
 from schedlib.tuning.budget import Budget
-from schedlib.tuning.checks import check_functions
+from schedlib.tuning.checks import check_module
 from schedlib.tuning.courses import check_caches, courses_of
 from schedlib.tuning.harness import open_harness
 from schedlib.tuning.plan import Plan
@@ -200,18 +201,20 @@ def verify(
     rpc_key: str | None = None,
     rpc_tracker: str | None = None,
     cross_compiler: str | None = None,
+    expected: Any = None,
 ) -> Report:
-    """Run each form and function that `compile` would build, and raise if it is wrong.
+    """Run each form and function that `compile` would build, then the whole, and raise if wrong.
 
     `inputs` are the arrays of a model's `main` or of a lone function, in order or by name. Without
-    them, data is made up. `sizes` says, by name, where to try each symbolic extent.
+    them, data is made up. `sizes` says, by name, where to try each symbolic extent. `expected`
+    is what a model should return for `inputs`, such as its own framework's outputs.
     """
     tracker = tracker_for(rpc_key, rpc_tracker)
     if tracker and target is not None:
         target = resolve_remote_target(target)
     settings = {"vector_math": vector_math, "winograd": winograd, "precision": precision}
-    plan = planned(mod, target, work_dir, builds=True, **settings)
-    return check_functions(plan, inputs, sizes, tracker, cross_compiler)
+    plan = partial(planned, target=target, work_dir=work_dir, builds=True, **settings)
+    return check_module(plan, as_module(mod), inputs, expected, sizes, tracker, cross_compiler)
 
 
 def space(schedule: ScheduleLike = AUTO, target: TargetLike = None, **knobs: Any) -> ScheduleFn:

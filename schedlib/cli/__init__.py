@@ -110,7 +110,7 @@ def _model_options(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         parser.add_argument(flag, dest=name, action="store_false", help=purpose)
     parser.add_argument("--precision", choices=PRECISIONS, default="float32", help="of products")
     parser.add_argument(
-        "--verify", action="store_true", help="run each function against its original"
+        "--verify", action="store_true", help="check each function, and the whole model"
     )
     parser.add_argument(
         "--threads", type=int, metavar="N", help="build, tune and run for this many"

@@ -64,7 +64,7 @@ def compile_model(options: argparse.Namespace) -> None:
         raise SchedlibError(f"Cannot write {output}: give a file in a folder that exists.")
     if output.resolve() == Path(options.model).resolve():
         raise SchedlibError(f"{output} is the model itself. Give another name to -o.")
-    pipeline = _planned(_load(options)[1], options)
+    pipeline = _planned(*_load(options), options)
     target = pipeline.options.target
     linker = options.cross_compiler
     is_foreign = is_cpu(target) and "architecture" in missing_here(target)
@@ -82,16 +82,16 @@ def compile_model(options: argparse.Namespace) -> None:
 
 @_on_chosen_threads
 def tune_model(options: argparse.Namespace) -> None:
-    mod = _load(options)[1]
+    model, mod = _load(options)
     print(schedlib.explain(_tune(mod, options)))
-    _verify(mod, options.work_dir or DEFAULT_WORK_DIR, options)
+    _verify(model, mod, options.work_dir or DEFAULT_WORK_DIR, options)
 
 
 @_on_chosen_threads
 def bench_model(options: argparse.Namespace) -> None:
     model, mod = _load(options)
     inputs = model.random_inputs()
-    pipeline = _planned(mod, options)
+    pipeline = _planned(model, mod, options)
     target = pipeline.options.target
     device = tvm.runtime.device(target.get_target_device_type(), 0)
     if missing := missing_here(target) if is_cpu(target) else "" if device.exist else "its device":
@@ -188,23 +188,35 @@ def _tune(mod: ir.IRModule, options: argparse.Namespace) -> ir.IRModule:
     )
 
 
-def _verify(mod: ir.IRModule, work_dir: str | None, options: argparse.Namespace) -> None:
+def _verify(
+    model: OnnxModel, mod: ir.IRModule, work_dir: str | None, options: argparse.Namespace
+) -> None:
     if not options.verify:
         return
     names = ("vector_math", "winograd", "precision", "rpc_key", "rpc_tracker", "cross_compiler")
     settings = {name: getattr(options, name) for name in names}
+    # What we have quantized is meant to differ from its source, and an open size has no inputs.
+    is_static = not any(isinstance(n, str) for shape in model.shapes.values() for n in shape)
+    source = "PyTorch" if model.path.suffix == _TORCH else "ONNX Runtime"
+    if mod is model.mod and is_static:
+        inputs = model.random_inputs()
+        run = (
+            _pytorch(model, inputs) if source == "PyTorch" else _onnx_runtime(model, inputs, False)
+        )
+        settings |= {"inputs": [*inputs.values()], "expected": run(), "sizes": {}} if run else {}
     report = schedlib.verify(mod, options.target, work_dir=work_dir, **settings)
     count = sum(row.reason.endswith("verified") for row in report)
-    print(f"Verified {count} of {len(report)} functions against their originals")
+    whole = f", and the model against {source}" if "expected" in settings else ""
+    print(f"Verified {count} of {len(report)} functions against their originals{whole}")
 
 
-def _planned(mod: ir.IRModule, options: argparse.Namespace) -> Pipeline:
+def _planned(model: OnnxModel, mod: ir.IRModule, options: argparse.Namespace) -> Pipeline:
     """Tuned and verified first, if any option asks for that."""
     work_dir = options.work_dir
     if any(x is not None for x in (options.time_budget, options.max_trials, options.rpc_key)):
         _tune(mod, options)
         work_dir = work_dir or DEFAULT_WORK_DIR
-    _verify(mod, work_dir, options)
+    _verify(model, mod, work_dir, options)
     switches = {name: getattr(options, name) for name in ("vector_math", "winograd", "precision")}
     with step("scheduling"), without_idle_warnings():
         return planned(mod, options.target, work_dir, builds=True, **switches)
@@ -226,8 +238,14 @@ def _profile_table(profile: dict[str, tuple[int, float]], report: schedlib.Repor
     return format_table(["function", "calls", "time", "share", "schedule"], lines)
 
 
+def _pytorch(model: OnnxModel, inputs: dict[str, np.ndarray]) -> Callable[[], list[np.ndarray]]:
+    from schedlib.frontends.torch.programs import run_saved
+
+    return lambda: run_saved(model.path, [*inputs.values()])
+
+
 def _onnx_runtime(
-    model: OnnxModel, inputs: dict[str, np.ndarray]
+    model: OnnxModel, inputs: dict[str, np.ndarray], optimizes: bool = True
 ) -> Callable[[], list[np.ndarray]] | None:
     if importlib.util.find_spec("onnxruntime") is None:
         print("Install onnxruntime to compare with it.")
@@ -236,6 +254,8 @@ def _onnx_runtime(
 
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = thread_count(), 4
+    if not optimizes:  # Its fused integer kernels saturate on some CPUs.
+        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
         session = onnxruntime.InferenceSession(model.path, settings, ["CPUExecutionProvider"])
         session.run(None, inputs)

@@ -40,6 +40,13 @@ def prepare(mod: ir.IRModule, target: Target, precision: str = "float32") -> ir.
         return _lower(_rewritten(mod, *rules))
 
 
+def legalize(mod: ir.IRModule, target: Target) -> ir.IRModule:
+    """One function for each operator: TVM's own, except for three where that is wrong."""
+    with target, _lowering():
+        mod = _rewritten(_with_keys_shared(in_dataflow(mod)), lower_norms, sum_in_float32)
+        return _legalized(_decomposed(mod))
+
+
 def in_dataflow(mod: ir.IRModule) -> ir.IRModule:
     """A rewrite sees only what is in a dataflow block."""
     with _lowering():
@@ -62,6 +69,10 @@ def simplify(mod: ir.IRModule) -> ir.IRModule:
     if any(map(takes_a_zero, calls_in(mod))):
         mod = _rewritten(mod, hide_zeros)
     mod = _rewritten(relax.transform.FoldConstant()(mod), fold_batch_norm)
+    return _decomposed(mod)
+
+
+def _decomposed(mod: ir.IRModule) -> ir.IRModule:
     norms = [call for call in calls_in(mod) if op_name(call) == "nn.batch_norm"]
     if any(norm.attrs.training for norm in norms):
         return mod  # The next pass would turn these into inference ones.
@@ -105,20 +116,25 @@ def _precision_rules(mod: ir.IRModule, target: Target, precision: str) -> list[G
 
 
 def _lower(mod: ir.IRModule) -> ir.IRModule:
-    if any(op_name(call).startswith("nn.attention") for call in calls_in(mod)):
-        mod = _rewritten(mod, share_grouped_keys)
     mod = _rewritten(
-        mod, channels_last, simplify_views, fold_output_transpose, fold_input_transposes
+        _with_keys_shared(mod),
+        channels_last,
+        simplify_views,
+        fold_output_transpose,
+        fold_input_transposes,
     )
-    for step in (
-        relax.backend.DispatchSampling(),
-        relax.backend.DispatchSortScan(),
-        relax.transform.LegalizeOps(skip_ops=[f"relax.{_VIEW}"]),
-        relax.transform.FoldConstant(),
-        relax.transform.DeadCodeElimination(),
-    ):
-        mod = step(mod)
-    return join_batches(fuse(mod))
+    mod = relax.transform.FoldConstant()(_legalized(mod))
+    return join_batches(fuse(relax.transform.DeadCodeElimination()(mod)))
+
+
+def _with_keys_shared(mod: ir.IRModule) -> ir.IRModule:
+    has_attention = any(op_name(call).startswith("nn.attention") for call in calls_in(mod))
+    return _rewritten(mod, share_grouped_keys) if has_attention else mod
+
+
+def _legalized(mod: ir.IRModule) -> ir.IRModule:
+    mod = relax.backend.DispatchSortScan()(relax.backend.DispatchSampling()(mod))
+    return relax.transform.LegalizeOps(skip_ops=[f"relax.{_VIEW}"])(mod)
 
 
 def _rewritten(mod: ir.IRModule, *rules: GraphRewrite) -> ir.IRModule:

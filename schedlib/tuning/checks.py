@@ -1,9 +1,10 @@
 """Running each form and function of a module, as it would be built, against its original."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from tvm import ir, tirx
+from tvm import ir, relax, tirx
 
 from schedlib.analysis.ir import prim_funcs
 from schedlib.analysis.tunability import obstacle_to_running, symbols_of
@@ -17,6 +18,7 @@ from schedlib.tuning.budget import Budget
 from schedlib.tuning.builder import link
 from schedlib.tuning.given import given_samples
 from schedlib.tuning.harness import PATIENT_SECONDS, Harness, open_harness
+from schedlib.tuning.model_checks import ModelCheck
 from schedlib.tuning.referee import Examiner
 from schedlib.tuning.runners import Run
 from schedlib.tuning.sizes import check_sizes, describe, sized_samples
@@ -25,9 +27,20 @@ from schedlib.tuning.verification import Sample, compute_reference
 from schedlib.tuning.workers import CallFailed
 
 
-def check_functions(
-    pipeline: Pipeline, inputs: Any, sizes: Any, tracker: Tracker | None, cross_compiler: str | None
+def check_module(
+    plan: Callable[[ir.IRModule], Pipeline],
+    mod: ir.IRModule,
+    inputs: Any,
+    expected: Any,
+    sizes: Any,
+    tracker: Tracker | None,
+    cross_compiler: str | None,
 ) -> Report:
+    """Its forms, its functions, and if it is a model, the whole."""
+    is_model = "main" in mod and isinstance(mod["main"], relax.Function)
+    if expected is not None and (inputs is None or not is_model):
+        raise SchedlibError("expected is for a Relax module with a main, and needs its inputs.")
+    pipeline = plan(mod)
     functions = prim_funcs(pipeline.mod)
     if functions and not pipeline.outcomes:
         raise SchedlibError(
@@ -36,7 +49,7 @@ def check_functions(
         )
     wanted = check_sizes(sizes, pipeline.mod)
     samples = {
-        name: sized_samples(name, func, wanted) if inputs is None or sizes else []
+        name: sized_samples(name, func, wanted) if inputs is None or sizes is not None else []
         for name, func in functions.items()
         if name in pipeline.outcomes and not obstacle_to_running(func)
     }
@@ -55,6 +68,8 @@ def check_functions(
                 notes[name] = _check(name, func, samples.get(name), finished, pipeline, harness)
             except _Wrong as fault:
                 faults.append(f"{name}: {fault}")
+        if is_model and not faults:
+            ModelCheck(plan, harness, wanted).run(pipeline, inputs, expected)
     if faults:
         raise SchedlibError(f"Wrong results from {some_of(faults, 3, '; ')}.")
     if skipped := [f"{name} is {note}" for name, note in notes.items() if note.startswith("not")]:

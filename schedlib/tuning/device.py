@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 import tvm
-from tvm import rpc
+from tvm import relax, rpc
 
 from schedlib.base import ffi
+from schedlib.graph.rewriter import arrays_of
 from schedlib.tuning.builder import Library
 from schedlib.tuning.verification import Reference
 
@@ -34,6 +35,17 @@ class DeviceSpec:
 
 def check(where: DeviceSpec, reference: Reference, library: Library) -> Checked:
     return _check(Session(where), reference, library)
+
+
+def check_model(where: DeviceSpec, reference: Reference, library: Library) -> Checked:
+    session = Session(where)
+    model = relax.VirtualMachine(session.load(library), session.device)
+    for case in reference.cases:
+        model.set_input("main", *map(session.upload, case.arguments))
+        model.invoke_stateful("main")
+        if mistake := case.mistake(arrays_of(model.get_outputs("main")).__getitem__):
+            return Checked(None, mistake)
+    return Checked(None)
 
 
 def probe(where: DeviceSpec, reference: Reference, library: Library) -> tuple[str | None, int]:

@@ -21,7 +21,7 @@ from schedlib.tuning.workers import CallFailed
 def given_samples(mod: ir.IRModule, inputs: Any, harness: Harness) -> dict[str, list[Sample]]:
     functions = prim_funcs(mod)
     if "main" in mod and isinstance(main := mod["main"], relax.Function):
-        arrays = list(_checked(inputs, main.params, required=main.params).values())
+        arrays = list(checked_inputs(inputs, main.params, required=main.params).values())
         try:
             calls = harness.call(first_calls, ir.save_json(mod), arrays)
         except CallFailed as failure:
@@ -31,7 +31,7 @@ def given_samples(mod: ir.IRModule, inputs: Any, harness: Harness) -> dict[str, 
     elif len(functions) == 1:
         ((name, func),) = functions.items()
         read_only = [p for i, p in enumerate(func.params) if i not in written_parameters(func)]
-        calls = {name: _checked(inputs, func.params, required=read_only)}
+        calls = {name: checked_inputs(inputs, func.params, required=read_only)}
     else:
         raise SchedlibError("inputs are for a Relax module with a main, or for a lone PrimFunc.")
     return {name: [_sample(name, functions[name], given)] for name, given in calls.items()}
@@ -60,7 +60,9 @@ def first_calls(serialized: str, arrays: list[Any]) -> dict[str, dict[int, Any]]
     return calls
 
 
-def _checked(inputs: Any, params: Sequence[ir.Var], required: Iterable[ir.Var]) -> dict[int, Any]:
+def checked_inputs(
+    inputs: Any, params: Sequence[ir.Var], required: Iterable[ir.Var]
+) -> dict[int, Any]:
     """By position. A sequence skips the outputs, unless it has every parameter."""
     names, required = [str(param.name) for param in params], set(required)
     needed = [position for position, param in enumerate(params) if param in required]

@@ -3,7 +3,7 @@
 That checks a form alone. Its functions' schedules are checked like any others.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ml_dtypes
@@ -25,12 +25,40 @@ from schedlib.tuning.verification import Case, Expected, Reference, largest, uns
 # Shares of the largest output: for sums in another order, and at most for a step of rounding.
 _TOLERANCE, _STEP = 1e-4, 1 / 32
 _STEPPED_SHARE = 0.01  # of the outputs, which a byte that is rounded the other way may reach
+Runner = Callable[[list[Any]], list[np.ndarray]]
 
 
 def region_reference(serialized: str, wanted: Wanted) -> Reference:
-    mod, run = _runner(serialized)
+    mod = _prepared(serialized)
     shapes = [shape_of(param) or [] for param in mod["main"].params if param.name == SIZE]
     symbols = {shape[-1]: len(shape) == 1 for shape in shapes}
+    types = {dtype_of(x) for f in prim_funcs(mod).values() for x in find(f.body, ir.TensorLoad)}
+    cases = [
+        Case(arguments, {i: _answer(output, types) for i, output in enumerate(outputs)}, "result")
+        for arguments, outputs in made_up_runs(mod, plain_runner(mod), symbols, wanted)
+    ]
+    return Reference(cases)
+
+
+def region_mistake(serialized: str, reference: Reference) -> str | None:
+    run = plain_runner(_prepared(serialized))
+    mistakes = (case.mistake(run(case.arguments).__getitem__) for case in reference.cases)
+    return next(filter(None, mistakes), None)
+
+
+def plain_runner(mod: ir.IRModule) -> Runner:
+    main = unscheduled_model(mod)["main"]
+    return lambda arguments: arrays_of(main(*map(tvm.runtime.tensor, arguments)))
+
+
+def made_up_runs(
+    mod: ir.IRModule,
+    run: Runner,
+    symbols: Mapping[ir.Var, bool],
+    wanted: Wanted,
+    usual: int | None = None,
+) -> list[tuple[list[np.ndarray], list[np.ndarray]]]:
+    """Inputs and results, at the sizes that are asked, or else at so many of the `usual` ones."""
 
     def calls(sizes: Sizes) -> list[Any]:
         return [(mod[site.name], site.sizes) for site in sites_of(mod, sizes)]
@@ -39,34 +67,23 @@ def region_reference(serialized: str, wanted: Wanted) -> Reference:
     unequal = {symbol: 3 + 2 * position for position, symbol in enumerate(symbols)}
     choices = [unequal] if symbols and all(is_valid(*call) for call in calls(unequal)) else []
     asked = {name: sizes for name, sizes in wanted.items() if all(sizes)}
-    types = {dtype_of(x) for f in prim_funcs(mod).values() for x in find(f.body, ir.TensorLoad)}
-    cases, cause = [], "none of the usual sizes is valid for it, so give sizes"
-    for sizes in [*choices, *timed_sizes(symbols, asked, calls)]:
+    runs, cause = [], "none of the usual sizes is valid for it, so give sizes"
+    for sizes in [*choices, *timed_sizes(symbols, asked, calls)[: None if asked else usual]]:
         try:
             for positive in (False, True):
                 outputs = run(arguments := _made_up(mod, sizes, positive))
                 if all(np.isfinite(output).all() for output in outputs):
                     break
+            runs.append((arguments, outputs))
         except TVM_ERRORS as error:  # The model may never meet these sizes.
             cause = summarize(error)
-            continue
-        answers = {position: _answer(output, types) for position, output in enumerate(outputs)}
-        cases.append(Case(arguments, answers, "result"))
-    if not cases:
+    if not runs:
         raise SchedlibError(cause)
-    return Reference(cases)
+    return runs
 
 
-def region_mistake(serialized: str, reference: Reference) -> str | None:
-    run = _runner(serialized)[1]
-    mistakes = (case.mistake(run(case.arguments).__getitem__) for case in reference.cases)
-    return next(filter(None, mistakes), None)
-
-
-def _runner(serialized: str) -> tuple[ir.IRModule, Callable[[list[Any]], list[np.ndarray]]]:
-    mod = graph.prepare(ir.load_json(serialized), resolve_target("llvm"))
-    main = unscheduled_model(mod)["main"]
-    return mod, lambda arguments: arrays_of(main(*map(tvm.runtime.tensor, arguments)))
+def _prepared(serialized: str) -> ir.IRModule:
+    return graph.prepare(ir.load_json(serialized), resolve_target("llvm"))
 
 
 def _made_up(mod: ir.IRModule, sizes: Sizes, positive: bool) -> list[np.ndarray]:
@@ -78,7 +95,10 @@ def _made_up(mod: ir.IRModule, sizes: Sizes, positive: bool) -> list[np.ndarray]
 
     def made_up(param: relax.Var) -> np.ndarray:
         shape = [evaluate(extent, sizes) for extent in shape_of(param) or []]
-        return np.resize(drawn.get(param, 1), shape).astype(str(param.ty.dtype))
+        values = np.asarray(drawn.get(param, 1))
+        if values.dtype == "int64" and (values < 0).any():  # It may yet become an index.
+            values = values % 2
+        return np.resize(values, shape).astype(str(param.ty.dtype))
 
     return [*map(made_up, mod["main"].params)]
 

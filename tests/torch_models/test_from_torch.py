@@ -230,6 +230,8 @@ def test_the_commands_take_a_pt2_file(tmp_path, monkeypatch, capsys):
     assert_close(schedlib.load("m.so").run({"input": x})[0], layer(x).detach().numpy())
     assert main(["bench", "m.pt2", "--shape", "input=7,3", "--threads", "1"]) == 0
     assert "on 1 threads" in capsys.readouterr().out
+    assert main(["compile", "m.pt2", "--shape", "input=7,3", "--verify"]) == 0
+    assert "and the model against PyTorch" in capsys.readouterr().out
     assert main(["compile", "m.pt2", "--shape", "input=7,4"]) == 1
     assert "must be 3" in capsys.readouterr().err
 

@@ -80,7 +80,11 @@ def test_winograds_form_is_checked_against_the_convolution(monkeypatch, tmp_path
     model = n.model(n("Conv", "x", n.weight(8, 8, 3, 3), pads=[1] * 4))
     onnx.save(model, tmp_path / "m.onnx")
     command = ["compile", str(tmp_path / "m.onnx"), "-o", str(tmp_path / "m.so"), "--verify"]
-    assert main(command) == 0 and "Verified 3 of 3" in capsys.readouterr().out
+    assert (
+        main(command) == 0
+        and "3 of 3 functions against their originals, and the model against ONNX"
+        in capsys.readouterr().out
+    )
 
     monkeypatch.setattr("schedlib.kernels.winograd.match._sign", lambda _: tirx.const(1, "float32"))
     (tmp_path / "m.so").unlink()

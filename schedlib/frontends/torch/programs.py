@@ -84,6 +84,19 @@ def _resize(name: str, decomposition: Any, x: Any, size: Any, *settings: Any) ->
     return decomposition(x, size, *settings[:-1], exact)
 
 
+def run_saved(path: Path, arrays: list[Any]) -> list[Any]:
+    """PyTorch's own outputs, for inputs in the order that `from_torch` gives them."""
+    program = _read(path)
+    with _pytorchs_errors(f"PyTorch cannot run {path}"), torch.no_grad():
+        tensors = map(torch.tensor, arrays)
+        nodes = {node.name: node for node in program.graph.nodes}
+        given = program.graph_signature.user_inputs  # Others are numbers that the export fixed.
+        leaves = [next(tensors) if name in nodes else name for name in given]
+        arguments, keywords = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+        outputs = pytree.tree_leaves(program.module()(*arguments, **keywords))
+    return [x.float() if x.dtype == torch.bfloat16 else x for x in outputs if torch.is_tensor(x)]
+
+
 def _exported(module: torch.nn.Module, example: Any, dynamic_shapes: Any) -> ExportedProgram:
     if example is None:
         raise SchedlibError("A Module needs an example: a tensor, a tuple or a dict of its inputs.")
