@@ -198,7 +198,7 @@ def test_the_emulator_sees_a_missing_barrier_or_wait(knobs, old, new):
     assert not all(np.allclose(d, wanted, atol=1e-2) for (d,) in emulate(kernels, inputs))
 
 
-@pytest.mark.parametrize("instruction", ["fma", "dp4a", "mma", "wgmma"])
+@pytest.mark.parametrize("instruction", long_after(1, ["mma", "fma", "dp4a", "wgmma"]))
 def test_every_knob_changes_the_code(instruction):
     func = product((1024, 256, 1024), "ik", "jk", types=INT8)[0]
     pinned = {"instruction": instruction, "block_m": 128, "block_n": 128, "block_k": 64}

@@ -10,14 +10,14 @@ from gpu_kernels import Kernels
 from machine_code import compiled
 from onnx_models import cnn, reference, transformer
 from pfp_reference import dense, gaussian, relu
-from support import assert_close, random_inputs, run, shape_of
+from support import assert_close, long_after, random_inputs, run, shape_of
 from tvm import te, topi
 from tvm.relax.frontend.onnx import from_onnx
 
 import schedlib
 
 
-@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("name", long_after(7, OPERATORS))
 def test_operator(check_cuda, name):
     family, func, inputs, wanted = operator_case(name)
     check_cuda(func, family, inputs, wanted)

@@ -26,6 +26,7 @@ def test_every_function_is_scheduled_and_agrees_with_onnx_runtime(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.long
 def test_a_symbolic_dimension_is_right_at_every_size(name):
     build, shape, open_axis = MODELS[name]
     model = build("n")

@@ -12,6 +12,7 @@ from support import (
     TARGETS,
     assert_close,
     check,
+    long_after,
     pick,
     random_dense_knobs,
     run,
@@ -60,7 +61,7 @@ class Case:
         )
 
 
-@pytest.mark.parametrize("seed", seeds(12))
+@pytest.mark.parametrize("seed", long_after(6, seeds(12)))
 def test_dense_in_every_form(seed):
     rng, case = np.random.default_rng(seed), Case()
     batch, ins, outs = pick(rng, [1, 10, 37]), pick(rng, [7, 100, 784]), pick(rng, [10, 84, 100])
@@ -114,7 +115,7 @@ def users_own(form, batch=10, ins=50, outs=100):
 
 
 @pytest.mark.parametrize("form", ["general", "first layer", "packed"])
-@pytest.mark.parametrize("off", [None, *SWITCHES])
+@pytest.mark.parametrize("off", long_after(2, [None, *SWITCHES]))
 def test_a_users_own_definition_under_each_switch(form, off):
     func, inputs, wanted = users_own(form)
     check(scheduled(func, "dense", **{name: name != off for name in SWITCHES}), inputs, *wanted)

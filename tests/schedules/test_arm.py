@@ -14,6 +14,7 @@ from support import (
     conv_3x3,
     half_matmul,
     int8_matmul,
+    long_after,
     matmul,
     module,
     poison,
@@ -85,7 +86,7 @@ def with_reference(func, reference):
     return func, inputs, [reference(*inputs)]
 
 
-@pytest.mark.parametrize("board", TOOLS)
+@pytest.mark.parametrize("board", long_after(1, TOOLS))
 def test_kernels_are_right_under_qemu(board, tmp_path):
     cases = {
         "dense": with_reference(matmul(67, 53, 45), np.matmul),

@@ -188,6 +188,7 @@ def test_a_sum_of_nothing_is_zero(length, schedule):
     np.testing.assert_array_equal(got, 0)
 
 
+@pytest.mark.long
 def test_reductions_that_are_shifted_or_ragged():
     x, k = te.placeholder((9, 40)), te.reduce_axis((3, 37))
     check_against_unscheduled([x, te.compute((9,), lambda i: te.sum(x[i, k], k))], "reduction")

@@ -9,6 +9,7 @@ from support import (
     assert_close,
     check,
     check_against_unscheduled,
+    long_after,
     pick,
     random_array,
     random_dense_knobs,
@@ -37,7 +38,7 @@ def convolve(x, w, stride, padding, dilation, groups):
     return out.reshape(len(x), -1, *size)
 
 
-@pytest.mark.parametrize("seed", seeds(30))
+@pytest.mark.parametrize("seed", long_after(15, seeds(30)))
 def test_random_convolution(seed):
     rng = np.random.default_rng(seed)
     rank, last = pick(rng, [1, 2, 2, 2, 3]), rng.random() < 0.6

@@ -40,7 +40,7 @@ EPILOGUES = [
 ]
 
 
-@pytest.mark.parametrize("seed", seeds(36))
+@pytest.mark.parametrize("seed", long_after(18, seeds(36)))
 def test_random_contraction_matches_einsum(seed):
     rng = np.random.default_rng(seed)
     sizes = {axis: pick(rng, EXTENTS) for axis in "ijk"} | {"b": pick(rng, [1, 2, 3])}
@@ -80,6 +80,7 @@ def test_random_contraction_matches_einsum(seed):
 
 
 @pytest.mark.parametrize("values", list(itertools.product([False, True], repeat=5)))
+@pytest.mark.long
 def test_every_combination_of_any_five_switches(values):
     knobs = dict(zip(SWITCHES, [*values, sum(values) % 2 == 1], strict=True))
     check_matmul(scheduled(matmul(13, 41, 19), "dense", tile_m=4, tile_n=16, block_k=8, **knobs))

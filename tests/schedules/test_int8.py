@@ -14,6 +14,7 @@ from support import (
     check,
     conv_3x3,
     int8_matmul,
+    long_after,
     pick,
     random_dense_knobs,
     random_inputs,
@@ -29,7 +30,7 @@ AVX_VNNI = "llvm -mtriple=x86_64-linux-gnu -mcpu=haswell -mattr=+avxvnni -num-co
 RUNNABLE = TARGETS + [schedlib.resolve_target(AVX_VNNI)] * ("avxvnni" in FEATURES)
 
 
-@pytest.mark.parametrize("seed", seeds(24))
+@pytest.mark.parametrize("seed", long_after(12, seeds(24)))
 def test_exact_on_random_and_extreme_values(seed):
     rng = np.random.default_rng(seed)
     dtype, target = pick(rng, ["int8", "uint8"]), pick(rng, RUNNABLE)
@@ -96,6 +97,7 @@ def test_the_builds_target_chooses_the_instruction(tmp_path):
     tvm.compile(mod, schedlib.resolve_target("pi4"))
 
 
+@pytest.mark.long
 def test_tvm_alone_builds_a_module_that_names_no_cpu(tmp_path):
     func, reference = int8_matmul(30, 70, 64, "uint8")
     (tmp_path / "mod.json").write_text(tvm.ir.save_json(schedlib.apply_schedule(func)))
