@@ -93,7 +93,7 @@ def as_written(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
 def _exact(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     """The mends for NaN, infinities and the ends of a type, before TVM simplifies anything."""
     on_gpu = not is_cpu(target)
-    body = compare_nans(start_from_infinity(func, on_gpu).body, on_gpu)
+    body = compare_nans(start_from_infinity(func, target).body, on_gpu)
     return func.with_body(body if on_gpu else wrap_quotients(body))
 
 

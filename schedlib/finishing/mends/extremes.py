@@ -7,18 +7,22 @@ which wins every tie.
 import math
 
 from tvm import ir, s_tir, tirx
+from tvm.target import Target
 
 from schedlib.analysis.edits import constant_like, rewrite
 from schedlib.analysis.ir import dtype_of, find, is_float, op_name, same, static, variables
 from schedlib.analysis.reducers import ArgReduction, split_updates
+from schedlib.target.resolve import is_cpu
 
 
-def start_from_infinity(func: tirx.PrimFunc, on_gpu: bool) -> tirx.PrimFunc:
+def start_from_infinity(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     signs: dict[ir.Var, int] = {}  # of the infinity that each accumulator starts from
     places: set[ir.Var] = set()
     # Beside exponentials a maximum is a shift, which must be finite. A GPU's threads share a
     # reduction only if it starts as TVM's does.
-    keeps_start = on_gpu or any(op_name(call) == "exp" for call in find(func.body, ir.Call))
+    keeps_start = not is_cpu(target) or any(
+        op_name(call) == "exp" for call in find(func.body, ir.Call)
+    )
     for block in find(func.body, s_tir.SBlock):
         if not any(v.iter_type == v.CommReduce for v in block.iter_vars):
             continue
@@ -32,12 +36,13 @@ def start_from_infinity(func: tirx.PrimFunc, on_gpu: bool) -> tirx.PrimFunc:
     if not signs:
         return func
     signs |= _operands(func, signs)
+    has_infinity = target.kind.name != "webgpu"  # Its language cannot spell one.
 
     def mend(store: tirx.BufferStore) -> tirx.Stmt:
         value = store.value
         if store.buffer in places and static(value) == -1:
             value = constant_like(value, 0)
-        elif store.buffer in signs and is_float(value):
+        elif store.buffer in signs and is_float(value) and has_infinity:
             value = _with_infinity(value, signs[store.buffer])
         return (
             store
