@@ -10,6 +10,7 @@ from schedlib.api import (
     compile,
     load_tuning,
     prepare,
+    profile,
     runner,
     space,
     tune,
@@ -21,6 +22,7 @@ from schedlib.frontends.onnx import from_onnx
 from schedlib.frontends.torch import from_torch
 from schedlib.intrinsics import register_intrinsics
 from schedlib.pipeline.report import Report, explain
+from schedlib.profiling.results import Profile
 from schedlib.quantization import QConfig, quantize
 from schedlib.rules.registry import register_schedule
 from schedlib.runtime.model import Model, load
@@ -32,6 +34,7 @@ __all__ = [
     "DoesNotFit",
     "Knobs",
     "Model",
+    "Profile",
     "QConfig",
     "Report",
     "SchedlibError",
@@ -46,6 +49,7 @@ __all__ = [
     "load_tuning",
     "ops",
     "prepare",
+    "profile",
     "quantization",
     "quantize",
     "register_intrinsics",

@@ -20,6 +20,8 @@ from schedlib.pipeline import Pipeline
 from schedlib.pipeline.forms import Forms
 from schedlib.pipeline.modules import ModuleLike, as_module
 from schedlib.pipeline.report import Report
+from schedlib.profiling import profile_pipeline
+from schedlib.profiling.results import Profile
 from schedlib.rules.registry import check_knob_names, find_schedulers
 from schedlib.target.resolve import (
     TargetLike,
@@ -217,6 +219,29 @@ def verify(
     return check_module(plan, as_module(mod), inputs, expected, sizes, tracker, cross_compiler)
 
 
+def profile(
+    mod: ModuleLike,
+    target: TargetLike = None,
+    *,
+    work_dir: PathLike | None = None,
+    schedule: ScheduleLike = AUTO,
+    inputs: Sequence[Any] | Mapping[str, Any] | None = None,
+    sizes: Mapping[str, int | Sequence[int]] | None = None,
+    vector_math: bool = True,
+    winograd: bool = True,
+    precision: str = "float32",
+    **knobs: Any,
+) -> Profile:
+    """Run what `compile` would build, and say where the time goes and how near the limits that is.
+
+    `inputs` and `sizes` are as for `verify`. A `schedule` or knobs take the defaults' place.
+    """
+    settings = {"vector_math": vector_math, "winograd": winograd, "precision": precision}
+    choice: dict[str, Any] = {"schedule": schedule, "pinned": knobs}
+    pipeline = planned(mod, target, work_dir, builds=True, **settings, **choice)
+    return profile_pipeline(pipeline, inputs, sizes)
+
+
 def space(schedule: ScheduleLike = AUTO, target: TargetLike = None, **knobs: Any) -> ScheduleFn:
     """A schedule's knobs as a space for stock MetaSchedule: `ms.tune_tir(..., space=...)`."""
     target = without_hoppers_own(resolve_target(target))  # `wgmma` needs our finishing step.
@@ -240,6 +265,8 @@ def planned(
 ) -> Pipeline:
     """What a call decides, ready to finish. `settings` are `winograd`, and those of `Options`."""
     mod, skipped = as_module(mod), () if settings.pop("winograd", True) else (WINOGRAD.name,)
+    if work_dir is not None and (settings.get("pinned") or settings.get("schedule", AUTO) != AUTO):
+        raise SchedlibError("work_dir decides the schedules, so give no schedule or knobs with it.")
     portable = not settings.get("builds") and not names_its_cpu(target)
     with nullcontext() if work_dir is None else WorkDir(work_dir) as directory:
         target = resolve_target(target) if directory is None else _target_to_load(target, directory)

@@ -16,7 +16,8 @@ from tvm import relax
 
 import schedlib
 from schedlib.cli.models import relative_error
-from schedlib.cli.timing import speed_ratio, time_by_function, time_in_turns
+from schedlib.cli.timing import speed_ratio, time_in_turns
+from schedlib.profiling.runs import time_calls
 
 MAKERS = {
     "ResNet-50": networks.resnet50,
@@ -60,7 +61,10 @@ def alone(path, library, sizes):
     verdict = _verdict(schedlib.load(library).run(feed)[0], wanted, _TOLERANCE)
     machine, tensors, call = _on_the_gpu(library, feed)
     row = verdict | {"ms": 1e3 * median(_in_turns({"ours": call}, sizes)["ours"])}
-    profile = time_by_function(machine, tvm.cuda(), tensors, sizes.rounds)
+    profile = {}
+    for timed in time_calls(machine, lambda name: "vm.builtin" not in name, tensors, tvm.cuda()):
+        calls, seconds = profile.get(timed.name, (0, 0))
+        profile[timed.name] = calls + 1, seconds + timed.seconds
     return row | {"calls and seconds": dict(sorted(profile.items(), key=lambda x: -x[1][1]))}
 
 

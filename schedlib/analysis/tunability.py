@@ -1,6 +1,7 @@
 """Whether a function can be run at all, and on made-up inputs, and roughly what that costs."""
 
 import math
+from typing import Any
 
 from tvm import ir, s_tir, tirx
 
@@ -62,6 +63,21 @@ def does_real_work(func: tirx.PrimFunc) -> bool:
     """Whether it repeats anything, or has another function do so."""
     repeats = any(static(loop.extent) not in (0, 1) for loop in find(func.body, tirx.For))
     return repeats or bool(find(func.body, tirx.While)) or has_hidden_accesses(func.body)
+
+
+def work_follows_data(func: tirx.PrimFunc) -> bool:
+    """Whether the values in its arrays decide how long a loop is, or whether one runs at all."""
+    from_data: set[ir.Var] = set()
+
+    def is_data(value: Any) -> bool:
+        return bool(find(value, ir.TensorLoad) or variables(value) & from_data)
+
+    for binding in find(func.body, tirx.Bind):
+        from_data |= {binding.var} if is_data(binding.value) else set()
+    deciding = [loop.extent for loop in find(func.body, tirx.For)]
+    deciding += [loop.condition for loop in find(func.body, tirx.While)]
+    deciding += [b.condition for b in find(func.body, tirx.IfThenElse) if find(b, tirx.For)]
+    return is_data(deciding)
 
 
 def rough_cost(func: tirx.PrimFunc) -> int:

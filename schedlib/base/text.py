@@ -12,6 +12,13 @@ def format_seconds(seconds: float | None) -> str:
     return f"{seconds:.3g} s"
 
 
+def format_count(count: float) -> str:
+    for prefix, scale in (("", 1), ("k", 1e3), ("M", 1e6), ("G", 1e9)):
+        if count < 999.5 * scale:
+            return f"{count / scale:.3g} {prefix}".rstrip()
+    return f"{count / 1e12:.3g} T"
+
+
 def format_knobs(knobs: Mapping[str, object]) -> str:
     """Switches that are on are left out, since nearly all of them nearly always are."""
     return " ".join(f"{name}={value}" for name, value in knobs.items() if value is not True)

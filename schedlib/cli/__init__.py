@@ -64,6 +64,14 @@ def command_parser() -> argparse.ArgumentParser:
     _model_options(command("tune", models.tune_model, "tune an ONNX or .pt2 model"))
     _model_options(command("bench", models.bench_model, "time an ONNX or .pt2 model, by function"))
 
+    sub = _model_options(command("profile", models.profile_model, "say why a model is slow"))
+    sub.add_argument("--inputs", metavar="DATA.npz", help="a sample of each input, by name")
+    sub.add_argument("--loops", metavar="FUNCTION", help="also print its scheduled loops")
+    sub.add_argument("--assembly", metavar="FUNCTION", help="also print its machine code")
+    sub.add_argument(
+        "-o", "--output", metavar="PAGE.html", help="write a page with a roofline plot"
+    )
+
     sub = command("show", work_dirs.show, "list a work dir's best results")
     sub.add_argument("work_dir")
     sub.add_argument("--json", action="store_true")

@@ -1,4 +1,4 @@
-"""`schedlib compile`, `tune` and `bench`."""
+"""`schedlib compile`, `tune`, `profile` and `bench`."""
 
 import argparse
 import importlib.util
@@ -20,11 +20,13 @@ from schedlib.base import signature
 from schedlib.base.environment import thread_count
 from schedlib.base.errors import SchedlibError, summarize
 from schedlib.base.terminal import step, without_idle_warnings
-from schedlib.base.text import format_seconds, format_table
-from schedlib.cli.timing import speed_ratio, time_by_function, time_in_turns
+from schedlib.base.text import format_seconds, printable
+from schedlib.cli.timing import speed_ratio, time_in_turns
 from schedlib.frontends.onnx import OnnxModel, load_onnx
 from schedlib.frontends.onnx.commands import parse_shape
 from schedlib.pipeline import Pipeline
+from schedlib.profiling import profile_built
+from schedlib.profiling.runs import Runs, device_here
 from schedlib.quantization import QConfig
 from schedlib.runtime.threads import checked_count, run_on
 from schedlib.target.resolve import is_cpu, missing_here, target_config
@@ -88,15 +90,34 @@ def tune_model(options: argparse.Namespace) -> None:
 
 
 @_on_chosen_threads
+def profile_model(options: argparse.Namespace) -> None:
+    if options.output and Path(options.output).resolve() == Path(options.model).resolve():
+        raise SchedlibError(f"{options.output} is the model itself. Give another name to -o.")
+    model, mod = _load(options)
+    if options.inputs:
+        runs = Runs.of(mod, model.batches(Path(options.inputs))[0], None)
+    else:
+        runs = Runs.of_model([*model.random_inputs().values()], is_made_up=True)
+    pipeline = _planned(model, mod, options)
+    device_here(pipeline.options.target)
+    print(profile := profile_built(pipeline, *pipeline.build(), runs))
+    for show, function in ((profile.loops, options.loops), (profile.assembly, options.assembly)):
+        if function is not None:
+            print("", *map(printable, show(function).expandtabs().splitlines()), sep="\n")
+    if options.output:
+        profile.to_html(options.output)
+        print(f"Wrote {options.output}")
+
+
+@_on_chosen_threads
 def bench_model(options: argparse.Namespace) -> None:
     model, mod = _load(options)
     inputs = model.random_inputs()
     pipeline = _planned(model, mod, options)
-    target = pipeline.options.target
-    device = tvm.runtime.device(target.get_target_device_type(), 0)
-    if missing := missing_here(target) if is_cpu(target) else "" if device.exist else "its device":
-        raise SchedlibError(f"bench runs on this machine, which lacks {missing}.")
+    device = device_here(pipeline.options.target)
     executable, mod = pipeline.build()
+    runs = Runs.of_model([*inputs.values()], is_made_up=True)
+    print(profile_built(pipeline, executable, mod, runs), end="\n\n")
     main, threads = relax.VirtualMachine(executable, device)["main"], thread_count()
     arguments = [tvm.runtime.tensor(values, device) for values in inputs.values()]
 
@@ -105,10 +126,6 @@ def bench_model(options: argparse.Namespace) -> None:
         device.sync()
         return [result] if isinstance(result, tvm.runtime.Tensor) else list(result)
 
-    profile = run_on(
-        threads, time_by_function, relax.VirtualMachine(executable, device), device, arguments
-    )
-    print(_profile_table(profile, schedlib.explain(mod)), end="\n\n")
     peer = None if model.path.suffix == _TORCH else _onnx_runtime(model, inputs)
     times = time_in_turns({"schedlib": ours, **({"ONNX Runtime": peer} if peer else {})})
     for name, rounds in times.items():
@@ -220,22 +237,6 @@ def _planned(model: OnnxModel, mod: ir.IRModule, options: argparse.Namespace) ->
     switches = {name: getattr(options, name) for name in ("vector_math", "winograd", "precision")}
     with step("scheduling"), without_idle_warnings():
         return planned(mod, options.target, work_dir, builds=True, **switches)
-
-
-def _profile_table(profile: dict[str, tuple[int, float]], report: schedlib.Report) -> str:
-    rows = {row.function: row for row in report}
-    total = sum(seconds for _, seconds in profile.values())
-    lines = [
-        [
-            name,
-            calls,
-            format_seconds(seconds),
-            f"{seconds / total:.1%}",
-            f"{rows[name].origin} {rows[name].schedule or ''}" if name in rows else "-",
-        ]
-        for name, (calls, seconds) in sorted(profile.items(), key=lambda item: -item[1][1])
-    ]
-    return format_table(["function", "calls", "time", "share", "schedule"], lines)
 
 
 def _pytorch(model: OnnxModel, inputs: dict[str, np.ndarray]) -> Callable[[], list[np.ndarray]]:

@@ -1,21 +1,19 @@
-"""A work dir as one HTML page, with no script and nothing to fetch."""
+"""A work dir as one HTML page."""
 
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from importlib import resources
 from itertools import groupby
-from xml.etree.ElementTree import Element, tostring
+from xml.etree.ElementTree import Element
 
+from schedlib.base.markup import Child, Point, document, figures, note, step_chart, table, tag
 from schedlib.base.text import format_seconds, some_of
-from schedlib.cli.markup import Child, Point, step_chart, table, tag
 from schedlib.cli.summaries import Summary, summarize_all
 from schedlib.database.journal import Journal
 from schedlib.database.records import Record
 from schedlib.database.work_dir import WorkDir
 from schedlib.schedules.program import function_of
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _FAILURES = {
     "build": "did not build",
     "crash": "crashed",
@@ -37,16 +35,7 @@ def render(work_dir: WorkDir) -> str:
     by_target = groupby(functions, lambda function: function.summary.target)
     sections = [_section(work_dir, target, list(group)) for target, group in by_target]
     title = f"Tuning report: {work_dir.path.resolve().name}"
-    head = tag(
-        "head",
-        tag("meta", charset="utf-8"),
-        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
-        tag("title", title),
-        tag("style", resources.files(__package__).joinpath("page.css").read_text("utf-8")),
-    )
-    body = tag("body", tag("h1", title), *(sections or [_note("This work dir holds no records.")]))
-    return "<!doctype html>\n" + tostring(tag("html", head, body, lang="en"), "unicode", "html")
+    return document(title, *(sections or [note("This work dir holds no records.")]))
 
 
 def _section(work_dir: WorkDir, target: str, functions: list[Function]) -> Element:
@@ -56,12 +45,12 @@ def _section(work_dir: WorkDir, target: str, functions: list[Function]) -> Eleme
         tag("h2", target),
         _figures(journal, functions, counted),
         tag("h3", "Best time against tuning time"),
-        _note("Each candidate as first measured. Other figures use the finalists' later timing."),
+        note("Each candidate as first measured. Other figures use the finalists' later timing."),
         _progress(journal, functions, counted),
         tag("h3", "Failures by cause"),
         _failures(journal, functions),
         tag("h3", "Time by function"),
-        _note("Times are for one call. Bars and totals count every call in a run of the model."),
+        note("Times are for one call. Bars and totals count every call in a run of the model."),
         _times(functions),
         tag("h3", "Winning knobs and scheduled TIR"),
         *(_details(work_dir, function, len(functions) == 1) for function in functions),
@@ -86,7 +75,7 @@ def _figures(journal: Journal, functions: list[Function], counted: list[Function
     default = sum(s.calls * (s.default_seconds or 0) for s in timed) if has_defaults else None
     trials = [journal.trials.get(r.trial) for f in functions for r in f.records]
     spent = sum(tried.cost for tried in trials if tried)
-    figures = {
+    values = {
         "functions": str(len(functions)),
         "default": format_seconds(default),
         "tuned": format_seconds(tuned or None),
@@ -95,8 +84,7 @@ def _figures(journal: Journal, functions: list[Function], counted: list[Function
         "failed": str(sum(sum(f.summary.failures.values()) for f in functions)),
         "tuning time": f"{spent:,.0f} s" if spent else "-",
     }
-    pairs = (tag("div", tag("dt", name), tag("dd", value)) for name, value in figures.items())
-    return tag("dl", *pairs, class_="figures")
+    return figures(values)
 
 
 def _times(functions: list[Function]) -> Element:
@@ -113,13 +101,13 @@ def _times(functions: list[Function]) -> Element:
         )
         link = tag("a", s.function, href=f"#{function.anchor}")
         gain = f"{s.gain:.2f}×" if s.gain else "-"
-        figures = [str(s.calls), *map(format_seconds, times.values()), gain, str(s.trials)]
-        return [link, tag("div", *bars), *figures]
+        numbers = [str(s.calls), *map(format_seconds, times.values()), gain, str(s.trials)]
+        return [link, tag("div", *bars), *numbers]
 
     kinds = ("default", "tuned")
     keys = (tag("span", tag("i", class_=f"key {kind}"), f"{kind} ") for kind in kinds)
-    figures = ["calls", "default", "tuned", "gain", "trials"]
-    return table(["function", tag("span", *keys), *figures], [*map(row, functions)], "times")
+    columns = ["calls", "default", "tuned", "gain", "trials"]
+    return table(["function", tag("span", *keys), *columns], [*map(row, functions)], "times")
 
 
 def _progress(journal: Journal, functions: list[Function], counted: list[Function]) -> Element:
@@ -128,7 +116,7 @@ def _progress(journal: Journal, functions: list[Function], counted: list[Functio
     history = sorted(owners, key=lambda record: record.number)
     valid = {r: r.seconds for r in history if r.seconds and journal.seconds(r)}
     if not valid:
-        return _note("No trial succeeded.")
+        return note("No trial succeeded.")
     # Stock MetaSchedule does not record how long a trial took.
     has_costs = all(record.trial in journal.trials for record in valid)
     best = {owners[record].anchor: valid[record] for record in reversed(valid)}
@@ -157,11 +145,11 @@ def _failures(journal: Journal, functions: list[Function]) -> Element:
         names, causes = ([*filter(None, dict.fromkeys(part))] for part in zip(*failed, strict=True))
         rows.append([kind, str(len(failed)), some_of(names, 3), some_of(causes, 3, "; ")])
     header = ["cause", "trials", "functions", "messages"]
-    return table(header, rows, "failures") if rows else _note("No trial failed.")
+    return table(header, rows, "failures") if rows else note("No trial failed.")
 
 
 def _details(work_dir: WorkDir, function: Function, is_alone: bool) -> Element:
-    summary, parts = function.summary, [_note(function.summary.signature)]
+    summary, parts = function.summary, [note(function.summary.signature)]
     if best := work_dir.best(function.records):
         record, sch = best
         shown = record.recipe.shown_knobs if record.recipe else {}
@@ -172,12 +160,8 @@ def _details(work_dir: WorkDir, function: Function, is_alone: bool) -> Element:
             parts.append(_progress(work_dir.journal, [function], [function]))
         parts.append(tag("pre", function_of(sch).script()))
     else:
-        parts.append(_note("It has no usable record, so it loads with its default schedule."))
+        parts.append(note("It has no usable record, so it loads with its default schedule."))
     # A link to something inside a closed <details> opens it.
     content = tag("div", *parts, id=function.anchor)
     is_open = {"open": ""} if is_alone else {}
     return tag("details", tag("summary", summary.function), content, **is_open)
-
-
-def _note(text: str) -> Element:
-    return tag("p", text, class_="note")

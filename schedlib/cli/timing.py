@@ -1,12 +1,8 @@
-"""Timing rivals fairly, and a model by its functions."""
+"""Timing rivals fairly."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from statistics import median
-from typing import Any
-
-from tvm import relax
 
 _QUIET_SECONDS, _PATIENCE_SECONDS = 0.03, 2
 
@@ -35,30 +31,6 @@ def time_in_turns(
 def speed_ratio(times: Mapping[str, list[float]], ours: str, peer: str) -> float:
     """How many times faster `ours` is: the median of the rounds' own ratios."""
     return median(theirs / mine for mine, theirs in zip(times[ours], times[peer], strict=True))
-
-
-def time_by_function(
-    vm: relax.VirtualMachine, device: Any, arguments: list[Any], runs: int = 20
-) -> dict[str, tuple[int, float]]:
-    """(calls, seconds) in one run of `main`, with the caches as the model leaves them."""
-    totals: list[dict[str, float]] = []
-    calls: dict[str, int] = defaultdict(int)
-    started = 0.0
-
-    def watch(_function: Any, name: str, before: bool, *_: Any) -> int:
-        nonlocal started
-        if not before and not name.startswith("vm.builtin"):
-            device.sync()
-            totals[-1][name] += time.perf_counter() - started
-            calls[name] += 1
-        started = time.perf_counter()
-        return int(relax.VMInstrumentReturnKind.NO_OP)
-
-    vm.set_instrument(watch)
-    for _ in range(runs):
-        totals.append(defaultdict(float))
-        vm["main"](*arguments)
-    return {name: (n // runs, median(run[name] for run in totals)) for name, n in calls.items()}
 
 
 def _wait_for_quiet() -> None:

@@ -7,6 +7,7 @@ from itertools import groupby
 from pathlib import Path
 
 from schedlib.base.errors import SchedlibError
+from schedlib.base.markup import write_page
 from schedlib.base.text import format_knobs, format_seconds, format_table, printable
 from schedlib.cli.page import render
 from schedlib.cli.summaries import Summary, summarize_all
@@ -41,11 +42,7 @@ def report(options: argparse.Namespace) -> None:
     if output.resolve().name in (WORKLOADS, RECORDS, JOURNAL):
         raise SchedlibError(f"{output} is a file of a work dir. Give another name to -o.")
     with WorkDir(options.work_dir) as work_dir:
-        page = render(work_dir)
-    try:
-        output.write_text(page, "utf-8")
-    except OSError as error:
-        raise SchedlibError(f"Cannot write {output}: {error.strerror}.") from error
+        write_page(output, render(work_dir))
     print(f"Wrote {output}")
 
 

@@ -25,6 +25,10 @@ def as_module(mod: ModuleLike) -> ir.IRModule:
     )
 
 
+def is_model(mod: ir.IRModule) -> bool:
+    return "main" in mod and isinstance(mod["main"], relax.Function)
+
+
 def select(mod: ir.IRModule, functions: Selection) -> dict[str, tirx.PrimFunc]:
     """The PrimFuncs that some names or globs choose; all of them for None."""
     available = prim_funcs(mod)

@@ -1,14 +1,17 @@
 """How a module's tasks are timed: with which rivals, at which sizes, and in whose company."""
 
-from tvm import ir, relax
+from functools import partial
+
+from tvm import ir
 from tvm.target import Target
 
 from schedlib.analysis.tunability import symbols_of
 from schedlib.base.errors import SchedlibError
+from schedlib.pipeline.modules import is_model
 from schedlib.target.cpu import cpu_of
 from schedlib.target.resolve import is_cpu
 from schedlib.tuning.contest import Contest, Course
-from schedlib.tuning.replay import Site, constant_bytes, sites_of
+from schedlib.tuning.replay import Site, calls_at, constant_bytes, sites_of
 from schedlib.tuning.samples import Sizes, check_fits_in_memory
 from schedlib.tuning.sizes import Wanted, model_symbols, sized_samples, timed_sizes
 from schedlib.tuning.task import Task
@@ -62,11 +65,9 @@ def _contests(tasks: list[Task]) -> list[Contest]:
 
 
 def _passes(mod: ir.IRModule, wanted: Wanted) -> list[list[Site]]:
-    if "main" not in mod or not isinstance(mod["main"], relax.Function):
+    if not is_model(mod):
         return []
-    choices = timed_sizes(
-        model_symbols(mod), wanted, lambda at: [(mod[s.name], s.sizes) for s in sites_of(mod, at)]
-    )
+    choices = timed_sizes(model_symbols(mod), wanted, partial(calls_at, mod))
     return [sites_of(mod, sizes) for sizes in choices]
 
 

@@ -28,13 +28,18 @@ def given_samples(mod: ir.IRModule, inputs: Any, harness: Harness) -> dict[str, 
             raise SchedlibError(
                 f"The original model does not run on inputs: {failure}"
             ) from failure
-    elif len(functions) == 1:
-        ((name, func),) = functions.items()
-        read_only = [p for i, p in enumerate(func.params) if i not in written_parameters(func)]
-        calls = {name: checked_inputs(inputs, func.params, required=read_only)}
-    else:
+        return {name: [_sample(name, functions[name], given)] for name, given in calls.items()}
+    name, sample = lone_sample(mod, inputs)
+    return {name: [sample]}
+
+
+def lone_sample(mod: ir.IRModule, inputs: Any) -> tuple[str, Sample]:
+    """The name of a module's one function, and what `inputs` give it."""
+    if len(functions := prim_funcs(mod)) != 1:
         raise SchedlibError("inputs are for a Relax module with a main, or for a lone PrimFunc.")
-    return {name: [_sample(name, functions[name], given)] for name, given in calls.items()}
+    ((name, func),) = functions.items()
+    read_only = [p for i, p in enumerate(func.params) if i not in written_parameters(func)]
+    return name, _sample(name, func, checked_inputs(inputs, func.params, required=read_only))
 
 
 def first_calls(serialized: str, arrays: list[Any]) -> dict[str, dict[int, Any]]:

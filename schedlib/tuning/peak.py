@@ -1,12 +1,10 @@
-"""The most float32 multiply-adds that a device does in a second."""
+"""The most multiply-adds that a CPU does in a second."""
 
-from tvm import te, topi
+from tvm import te, tirx
 from tvm.target import Target
 
-from schedlib.pipeline.outcomes import Subject
-from schedlib.rules.recipe import first_fit
+from schedlib.pipeline.outcomes import Outcome, Subject, by_default
 from schedlib.rules.registry import builtin_scheduler
-from schedlib.schedules.program import function_of
 from schedlib.target.cpu import cpu_of
 from schedlib.tuning.harness import Harness
 from schedlib.tuning.racing import race
@@ -14,23 +12,44 @@ from schedlib.tuning.replay import ReplayWriter
 from schedlib.tuning.runners import Run
 from schedlib.tuning.workers import CallFailed
 
-_ROWS, _DEPTH = 384, 128
+_ROWS, _COLUMNS = 96, 192  # Most tiles divide these.
+_DEPTH_BYTES, _REPEATS = 256, 64
 _SECONDS, _TIMEOUT = 1, 60  # long enough to see a shared core at its best
 
 
 def measure_peak(harness: Harness, target: Target) -> float:
-    """A product for each core, one tile wide, whose panel stays in L1. No cost model is asked."""
-    cpu = cpu_of(target)
-    width = cpu.lanes() * (3 if cpu.registers < 32 else 4)
-    a, b = te.placeholder((cpu.cores, _ROWS, _DEPTH)), te.placeholder((cpu.cores, _DEPTH, width))
-    func = te.create_prim_func([a, b, topi.nn.batch_matmul(a, b, transpose_b=False)])
-    pinned = {"variant": "outer", "tile_m": 4, "tile_n": width, "packed": False}
-    pinned |= {"block_m": _ROWS, "block_k": _DEPTH, "parallel": cpu.cores > 1}
-    run = first_fit([builtin_scheduler("dense", target)], func, target, pinned)
-    (library,) = harness.build([(function_of(run.sch), [])])
+    """Of float32, on the harness's device."""
+    product, multiply_adds = peak_product(target, ("float32",) * 3)
+    (library,) = harness.build([(product.func, product.subject.constants)])
     if isinstance(library, CallFailed):
         raise library
-    replay = ReplayWriter().alone({"peak": Subject.of(func)}, [{}], 0)
+    replay = ReplayWriter().alone({"peak": product.subject}, [{}], 0)
     arguments = ([[("peak", library)]], _SECONDS, False)
     result = harness.run(Run(None, replay, race, arguments, _TIMEOUT))
-    return float(cpu.cores * _ROWS * _DEPTH * width / result.times[0][0].min())
+    return float(multiply_adds / result.times[0][0].min())
+
+
+def peak_product(target: Target, types: tuple[str, ...]) -> tuple[Outcome, int]:
+    """A product for each core, of the types (strip, panel, sum), and their multiply-adds.
+
+    Each tile goes through one short strip and panel many times. So it reads only from L1, and
+    waking the threads and storing the sums count for nothing.
+    """
+    cpu, (left, right, total) = cpu_of(target), types
+    depth = _DEPTH_BYTES * 8 // tirx.const(0, left).ty.dtype.bits
+    a = te.placeholder((cpu.cores, _ROWS, depth), left)
+    b = te.placeholder((cpu.cores, depth, _COLUMNS), right)
+    repeat, k = te.reduce_axis((0, _REPEATS)), te.reduce_axis((0, depth))
+    c = te.compute(
+        (cpu.cores, _ROWS, _COLUMNS),
+        lambda n, i, j: te.sum(a[n, i, k].astype(total) * b[n, k, j].astype(total), [repeat, k]),
+    )
+    pinned = {"variant": "outer", "packed": True, "prefetch": False, "parallel": cpu.cores > 1}
+    pinned |= {"block_m": _ROWS, "block_n": _COLUMNS, "block_k": _REPEATS * depth}
+    if left == total:  # 12 or 24 sums hide any core's latency, whatever the cost model believes.
+        rows, vectors = (4, 3) if cpu.registers < 32 else (6, 4)
+        lanes = cpu.lanes(_DEPTH_BYTES // depth)
+        pinned |= {"instruction": "plain", "tile_m": rows, "tile_n": vectors * lanes}
+    subject = Subject.of(te.create_prim_func([a, b, c]), constants=[1])
+    product = by_default(subject, [builtin_scheduler("dense", target)], target, pinned)
+    return product, cpu.cores * _ROWS * _COLUMNS * _REPEATS * depth

@@ -4,6 +4,7 @@ That checks a form alone. Its functions' schedules are checked like any others.
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -17,7 +18,7 @@ from schedlib.base.errors import TVM_ERRORS, SchedlibError, summarize
 from schedlib.graph.differences import SIZE
 from schedlib.graph.rewriter import arrays_of, shape_of
 from schedlib.target.resolve import resolve_target
-from schedlib.tuning.replay import sites_of
+from schedlib.tuning.replay import calls_at, sites_of
 from schedlib.tuning.samples import Kind, Sampler, Sizes, evaluate, is_short_float
 from schedlib.tuning.sizes import Wanted, is_valid, timed_sizes
 from schedlib.tuning.verification import Case, Expected, Reference, largest, unscheduled_model
@@ -59,10 +60,7 @@ def made_up_runs(
     usual: int | None = None,
 ) -> list[tuple[list[np.ndarray], list[np.ndarray]]]:
     """Inputs and results, at the sizes that are asked, or else at so many of the `usual` ones."""
-
-    def calls(sizes: Sizes) -> list[Any]:
-        return [(mod[site.name], site.sizes) for site in sites_of(mod, sizes)]
-
+    calls = partial(calls_at, mod)
     # Sizes that all differ show one symbol that was taken for another.
     unequal = {symbol: 3 + 2 * position for position, symbol in enumerate(symbols)}
     choices = [unequal] if symbols and all(is_valid(*call) for call in calls(unequal)) else []
@@ -71,7 +69,7 @@ def made_up_runs(
     for sizes in [*choices, *timed_sizes(symbols, asked, calls)[: None if asked else usual]]:
         try:
             for positive in (False, True):
-                outputs = run(arguments := _made_up(mod, sizes, positive))
+                outputs = run(arguments := made_up_inputs(mod, sizes, positive))
                 if all(np.isfinite(output).all() for output in outputs):
                     break
             runs.append((arguments, outputs))
@@ -86,7 +84,7 @@ def _prepared(serialized: str) -> ir.IRModule:
     return graph.prepare(ir.load_json(serialized), resolve_target("llvm"))
 
 
-def _made_up(mod: ir.IRModule, sizes: Sizes, positive: bool) -> list[np.ndarray]:
+def made_up_inputs(mod: ir.IRModule, sizes: Sizes, positive: bool) -> list[np.ndarray]:
     """Each input as the first function to read it would get it, so that indices are valid."""
     drawn: dict[Any, Any] = {}
     for seed, site in enumerate(sites_of(mod, sizes)):

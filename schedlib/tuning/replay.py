@@ -82,6 +82,10 @@ def sites_of(mod: ir.IRModule, sizes: Sizes) -> list[Site]:
     return sites
 
 
+def calls_at(mod: ir.IRModule, sizes: Sizes) -> list[tuple[tirx.PrimFunc, Sizes]]:
+    return [(mod[site.name], site.sizes) for site in sites_of(mod, sizes)]
+
+
 def _extents(value: Any) -> list[Any] | None:
     return [value] if isinstance(value.ty, ir.PrimType) else _extents_of_type(value.ty)
 

@@ -21,8 +21,9 @@ from schedlib.analysis.ir import (
     variables,
     written_parameters,
 )
-from schedlib.analysis.tunability import buffers_of
+from schedlib.analysis.tunability import buffers_of, work_follows_data
 from schedlib.base.environment import check_bytes
+from schedlib.base.text import some_of
 
 Sizes = Mapping[ir.Var, int]  # of a function's symbols
 # The caller, the worker and the device each hold the arguments, and comparing takes more.
@@ -51,6 +52,16 @@ def shape_at(buffer: ir.Var, sizes: Sizes) -> list[int]:
 def check_fits_in_memory(name: str, func: tirx.PrimFunc, sizes: Sizes) -> None:
     total = sum(math.prod(shape_at(b, sizes)) * bytes_of(dtype_of(b)) for b in buffers_of(func))
     check_bytes(name, _COPIES * total)
+
+
+def about_made_up_data(functions: Mapping[str, tirx.PrimFunc]) -> str | None:
+    """A warning, if the times of some functions would mean nothing on it."""
+    if not (names := [name for name, func in functions.items() if work_follows_data(func)]):
+        return None
+    return (
+        f"The work of {some_of(names)} depends on its data, so times on made-up data will "
+        "mislead. Give real arrays as inputs."
+    )
 
 
 def is_short_float(dtype: str) -> bool:

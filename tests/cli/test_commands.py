@@ -54,6 +54,16 @@ def test_tune_then_bench(schedlib, model):
         assert part in output
 
 
+def test_profile_prints_rows_and_code_and_writes_a_page(schedlib, model, tmp_path):
+    np.savez(tmp_path / "data.npz", x=np.ones((8, 30), "float32"))
+    name = "fused_matmul_tir_tanh"
+    shown = ["--loops", name, "--assembly", name, "-o", "page.html"]
+    output = schedlib("profile", "m.onnx", "--shape", "8x30", "--inputs", "data.npz", *shown)
+    for part in ("of limit", "default dense", "inputs that were given", "T.vectorized", "ret"):
+        assert part in output
+    assert name in (tmp_path / "page.html").read_text()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -64,6 +74,7 @@ def test_tune_then_bench(schedlib, model):
         ("compile m.onnx --shape 1,30 -o m.onnx", "the model itself"),
         ("compile m.onnx --shape 1,30 -o no/m.so", "folder that exists"),
         ("compile m.onnx --shape 1,30 --target z80", "Unknown target"),
+        ("profile m.onnx -o m.onnx", "is the model itself"),
         ("bench m.onnx --shape n,30", "needs a size"),
         ("compile absent.onnx", "Cannot read absent.onnx"),
         ("compile text.onnx", "text.onnx is not an ONNX model"),

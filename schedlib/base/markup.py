@@ -1,14 +1,18 @@
 """HTML and SVG as trees, so that text can never become markup."""
 
 import math
-from collections.abc import Sequence
-from xml.etree.ElementTree import Element
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from xml.etree.ElementTree import Element, tostring
 
+from schedlib.base.errors import SchedlibError
 from schedlib.base.text import format_seconds, printable
 
 Child = Element | str | None
 Point = tuple[float, float]
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 720, 210, 70, 42, 24
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
 def tag(name: str, /, *children: Child, **attributes: object) -> Element:
@@ -19,12 +23,42 @@ def tag(name: str, /, *children: Child, **attributes: object) -> Element:
         if isinstance(child, Element):
             element.append(child)
         elif child is not None:
-            text = "\n".join(map(printable, child.split("\n")))
+            text = "\n".join(map(printable, child.expandtabs().split("\n")))
             if len(element):
                 element[-1].tail = (element[-1].tail or "") + text
             else:
                 element.text = (element.text or "") + text
     return element
+
+
+def document(title: str, *content: Child) -> str:
+    """One page, with no script and nothing to fetch."""
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("title", title),
+        tag("style", resources.files(__package__).joinpath("page.css").read_text("utf-8")),
+    )
+    body = tag("body", tag("h1", title), *content)
+    return "<!doctype html>\n" + tostring(tag("html", head, body, lang="en"), "unicode", "html")
+
+
+def write_page(path: Path, page: str) -> None:
+    try:
+        path.write_text(page, "utf-8")
+    except OSError as error:
+        raise SchedlibError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def note(text: str) -> Element:
+    return tag("p", text, class_="note")
+
+
+def figures(values: Mapping[str, str]) -> Element:
+    pairs = (tag("div", tag("dt", name), tag("dd", value)) for name, value in values.items())
+    return tag("dl", *pairs, class_="figures")
 
 
 def table(header: Sequence[Child], rows: Sequence[Sequence[Child]], kind: str) -> Element:

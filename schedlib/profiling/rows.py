@@ -1,0 +1,31 @@
+"""One function's figures in a profile."""
+
+from dataclasses import dataclass
+
+from schedlib.base.text import format_count, format_seconds
+from schedlib.profiling.limits import Limit
+
+HEADER = ("function", "calls", "time", "share", "flops", "bytes", "of limit", "schedule")
+
+
+@dataclass(frozen=True)
+class ProfileRow:
+    """Seconds, flops and bytes are those of all its calls together."""
+
+    function: str
+    calls: int
+    seconds: float
+    share: float
+    flops: int
+    bytes: int
+    of_limit: float | None  # from 0 to 1. A GPU's limits are not measured.
+    limit: Limit | None
+    number_type: str  # whose limit of compute it is held against
+    schedule: str
+
+    @property
+    def cells(self) -> list[str]:
+        figures = [str(self.calls), format_seconds(self.seconds), f"{self.share:.1%}"]
+        figures += [format_count(self.flops), format_count(self.bytes)]
+        nearness = f"{self.of_limit:.0%} {self.limit}" if self.limit else "-"
+        return [self.function, *figures, nearness, self.schedule]
