@@ -42,6 +42,7 @@ from schedlib.tuning.referee import Referee
 from schedlib.tuning.sizes import check_sizes
 from schedlib.tuning.space import schedule_space
 from schedlib.tuning.stock import CheckingRunner, FinishingBuilder
+from schedlib.tuning.timing import sizes_of_inputs, timing_of
 from schedlib.tuning.tracker import tracker_for
 from schedlib.tuning.tuner import Tuner
 
@@ -131,6 +132,7 @@ def tune(
     sizes: Mapping[str, int | Sequence[int]] | None = None,
     caches: str = "auto",
     precision: str = "float32",
+    inputs: Sequence[Any] | Mapping[str, Any] | None = None,
     **knobs: Any,
 ) -> ir.IRModule:
     """Search each function's knobs, store every result in `work_dir`, and return the best.
@@ -139,8 +141,9 @@ def tune(
     wall-clock seconds for the whole call, and `max_trials` counts new measurements. With
     `rpc_key`, candidates run on the servers under that key. The same call again carries on.
 
-    `sizes` says, by name, where to time each symbolic extent. A model's functions are timed in
-    the model and any other function hot, unless `caches` is "hot" or "cold".
+    Candidates are checked and timed on `inputs`, which are as for `verify`. `sizes` says, by name,
+    where to time each symbolic extent on made-up data. A model's functions are timed in the model
+    and any other function hot, unless `caches` is "hot" or "cold".
     """
     budget = Budget(time_budget, max_trials)
     if seed is not None and (not isinstance(seed, int) or isinstance(seed, bool)):
@@ -161,12 +164,15 @@ def tune(
     with open_harness(options, tracker, cross_compiler, budget) as harness:
         pipeline = Pipeline(mod, options)
         wanted = check_sizes(sizes, pipeline.mod)
+        run_sizes = {} if inputs is None else sizes_of_inputs(pipeline.mod, inputs)
         with WorkDir(work_dir, create=True) as directory:
             budget.reserved = 0.2 + _ASSEMBLY_SECONDS_EACH * len(pipeline.selected)
-            pipeline = Referee(harness, directory, budget, wanted).judge(pipeline)
-            tasks = (plan := Plan(pipeline, directory, generic, seed)).tasks()
+            raced_at = {str(symbol.name): [size] for symbol, size in run_sizes.items()} | wanted
+            pipeline = Referee(harness, directory, budget, raced_at).judge(pipeline)
+            timing = timing_of(pipeline.mod, wanted, inputs, harness)
+            tasks = (plan := Plan(pipeline, directory, generic, seed, timing)).tasks()
             with Progress(budget, shown=progress and bool(tasks)) as bar:
-                courses = courses_of(pipeline.mod, tasks, wanted, caches)
+                courses = courses_of(timing, tasks, caches)
                 Tuner(courses, harness, directory, budget, bar).run()
             plan.settle()
     return pipeline.result()
@@ -204,18 +210,22 @@ def verify(
     rpc_tracker: str | None = None,
     cross_compiler: str | None = None,
     expected: Any = None,
+    schedule: ScheduleLike = AUTO,
+    **knobs: Any,
 ) -> Report:
     """Run each form and function that `compile` would build, then the whole, and raise if wrong.
 
     `inputs` are the arrays of a model's `main` or of a lone function, in order or by name. Without
     them, data is made up. `sizes` says, by name, where to try each symbolic extent. `expected`
-    is what a model should return for `inputs`, such as its own framework's outputs.
+    is what a model should return for `inputs`, such as its own framework's outputs. A `schedule`
+    or knobs take the defaults' place.
     """
     tracker = tracker_for(rpc_key, rpc_tracker)
     if tracker and target is not None:
         target = resolve_remote_target(target)
     settings = {"vector_math": vector_math, "winograd": winograd, "precision": precision}
-    plan = partial(planned, target=target, work_dir=work_dir, builds=True, **settings)
+    choice: dict[str, Any] = {"schedule": schedule, "pinned": knobs}
+    plan = partial(planned, target=target, work_dir=work_dir, builds=True, **settings, **choice)
     return check_module(plan, as_module(mod), inputs, expected, sizes, tracker, cross_compiler)
 
 

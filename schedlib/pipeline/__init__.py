@@ -138,7 +138,7 @@ class Pipeline:
             originals = {name: finished.outcome.subject.func for name, finished in done.items()}
             checked = {name: with_index_checks(mod[name], f) for name, f in originals.items()}
             mod = self.forms.choose_finished(with_functions(mod, checked), self.mod, originals)
-        return build_library(mod, self.options), mod
+        return build_library(mod, self.mod, self.options), mod
 
     def warn(self, finished: Mapping[str, Finished]) -> None:
         slow = [f"{name}: {f.outcome.row.reason}" for name, f in finished.items() if f.is_slow]

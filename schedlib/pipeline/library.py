@@ -11,8 +11,10 @@ from schedlib.pipeline.manifest import with_manifest
 from schedlib.target.build import build_module
 
 
-def build_library(mod: ir.IRModule, options: Options) -> tvm.runtime.Executable:
-    mod = _without_empty_constants(with_manifest(mod, options.target))
+def build_library(
+    mod: ir.IRModule, original: ir.IRModule, options: Options
+) -> tvm.runtime.Executable:
+    mod = _without_empty_constants(with_manifest(mod, original, options.target))
     with without_idle_warnings():
         return build_module(mod, options.target, options.vector_math)
 

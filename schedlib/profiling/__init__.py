@@ -33,7 +33,7 @@ def profile_built(
     by_function = {name: [c for c in calls if c.name == name] for name in functions}
     by_function = {name: own for name, own in by_function.items() if own}
     codes = {
-        name: Code(name, functions[name], max(own, key=lambda c: c.seconds), pipeline.options)
+        name: Code(functions[name], max(own, key=lambda c: c.seconds), pipeline.options)
         for name, own in by_function.items()
     }
     works = {call: _work(pipeline, codes[call.name], call) for call in calls}

@@ -27,8 +27,8 @@ _NOT_FOR_AN_ELEMENT = ("mem", "TVM", "__tvm")
 class Code:
     """`call` is its longest, whose sizes say which of its loops matter."""
 
-    def __init__(self, name: str, func: tirx.PrimFunc, call: Call, options: Options):
-        self._name, self._options = name, options
+    def __init__(self, func: tirx.PrimFunc, call: Call, options: Options):
+        self._options = options
         self.func = _without_overlap(func).without_attr(marks.OUTCOME)
         self._sizes = sizes_in(func, call.arguments)
 
@@ -39,7 +39,7 @@ class Code:
     @cached_property
     def assembly(self) -> str:
         """It is built again, alone, since a model's library would take long to print."""
-        alone = ir.IRModule({self._name: self.func.with_attr("global_symbol", self._name)})
+        alone = ir.IRModule({"main": self.func.with_attr("global_symbol", "main")})
         module = build_module(alone, self._options.target, self._options.vector_math).mod
         if not is_cpu(self._options.target):
             return "\n".join(kernel.inspect_source() for kernel in module.imports)

@@ -12,6 +12,7 @@ from schedlib.profiling.rows import ProfileRow
 
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 720, 400, 64, 44, 20
 _NUMBERED = 9  # More would hide each other.
+_ROOM = 26  # that a point's number needs, to its right
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,14 @@ def roofline(rows: Mapping[int, ProfileRow], limits: Limits) -> Element:
         side = -6 if size == sizes[0] else 15
         parts.append(tag("path", d=f"M{x0} {y0}L{x1} {y1}", class_="roof"))
         parts.append(tag("text", label, x=x0 + 16, y=y0 + side, transform=turn))
-    for place, (kind, peak) in enumerate(sorted(limits.peaks.items(), key=lambda p: -p[1])):
+    for kind, peak in limits.peaks.items():
         ridge, label = x(peak / max(slopes.values())), f"{kind}: {format_count(peak)}"
         parts.append(tag("path", d=f"M{ridge} {y(peak)}H{x.end}", class_="roof"))
-        parts.append(tag("text", label, x=x.end - 120 * place, y=y(peak) - 6, text_anchor="end"))
-    parts += [_point(place, row, x, y) for place, row in rows.items()]
+        parts.append(tag("text", label, x=ridge - 10, y=y(peak) - 1, text_anchor="end"))
+    centres = [(x(across), y(up)) for across, up in zip(intensities, speeds, strict=True)]
+    for (place, row), (across, down) in zip(rows.items(), centres, strict=True):
+        is_clear = not any(0 < a - across < _ROOM and abs(d - down) < _ROOM / 2 for a, d in centres)
+        parts.append(_point(place, row, x, y, is_numbered=is_clear and place <= _NUMBERED))
     label = "Operations a second against operations for each byte"
     return tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=label)
 
@@ -78,7 +82,7 @@ def _grid(x: _Axis, y: _Axis) -> list[Element]:
     return [*parts, tag("text", "operations a second", transform=upright, **centred)]
 
 
-def _point(place: int, row: ProfileRow, x: _Axis, y: _Axis) -> Element:
+def _point(place: int, row: ProfileRow, x: _Axis, y: _Axis, is_numbered: bool) -> Element:
     """Its area follows its share of the time, and a line rises from it to its own limit."""
     speed, radius = row.flops / row.seconds, round(3 + 9 * math.sqrt(row.share), 1)
     across, down = x(row.flops / row.bytes), y(speed)
@@ -88,6 +92,6 @@ def _point(place: int, row: ProfileRow, x: _Axis, y: _Axis) -> Element:
         tag("title", f"{row.function}: {row.share:.1%} of the time"),
         tag("path", d=f"M{across} {down}V{y(speed / (row.of_limit or 1))}", class_="gap"),
         tag("circle", cx=across, cy=down, r=radius, class_=row.limit),
-        number if place <= _NUMBERED else None,
+        number if is_numbered else None,
         href=f"#f{place}",
     )

@@ -1,10 +1,11 @@
 """`load`, and the `Model` that it gives."""
 
+import ctypes
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from schedlib.base import ffi
 from schedlib.base.environment import chosen_threads
 from schedlib.base.errors import FAULTS, SchedlibError, summarize
 from schedlib.pipeline.manifest import FUNCTION, Manifest, TensorSpec
+from schedlib.runtime.lone_function import LoneCaller
 from schedlib.runtime.tensors import as_array, as_tensor
 from schedlib.runtime.threads import checked_count, run_on
 from schedlib.target.host import lacking
@@ -37,6 +39,7 @@ def load(
 ) -> "Model":
     """Open what `compile` built, or a file that it was exported to.
 
+    That is a model, or a lone function, whose `Model` takes its inputs and returns its outputs.
     `threads` defaults to the process's count, and `device` to the first of the library's kind.
     """
     return Model(library, threads=threads, device=device)
@@ -103,7 +106,9 @@ class Model:
 
         return f"Model({listed(self.inputs)}) -> {listed(self.outputs)}"
 
-    def _new_main(self) -> tvm_ffi.Function:
+    def _new_main(self) -> Callable[..., Any]:
+        if lone := self._manifest.lone:
+            return LoneCaller(self._module, lone, self.outputs, self._device)
         return VirtualMachine(self._module, self._device)["main"]
 
     def _accept(self, tensors: list[Tensor]) -> None:
@@ -223,8 +228,16 @@ def _open(library: object) -> tvm.runtime.Module:
 
 
 def _manifest_of(module: tvm.runtime.Module, label: str) -> Manifest:
+    if module.implements_function(FUNCTION):
+        found = msgspec.json.decode(ctypes.string_at(module[FUNCTION]()), type=Manifest | str)
+        if isinstance(found, str):
+            raise SchedlibError(f"{label} holds a function that a Model cannot call: {found}.")
+        return found
     if not module.implements_function("vm_load_executable"):
-        raise SchedlibError(f"{label} holds no model: it has no Relax function called main.")
+        raise SchedlibError(
+            f"{label} holds no model: it has no Relax function called main, and is not what "
+            "this schedlib's compile makes of one PrimFunc."
+        )
     # No constant is copied to a CPU, and no kernel runs.
     machine = VirtualMachine(module, tvm.cpu()).module
     if not machine.implements_function(FUNCTION):

@@ -45,7 +45,7 @@ def check_module(
     if functions and not pipeline.outcomes:
         raise SchedlibError(
             "Every function is already scheduled, so there is no original to compare it with. "
-            "Give verify the module as it was, with work_dir for tuned schedules."
+            "Give verify the module as it was, with schedule for your own, or work_dir."
         )
     wanted = check_sizes(sizes, pipeline.mod)
     samples = {

@@ -1,8 +1,10 @@
 """One place in a module, and the schedules and forms that compete for it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from tvm import tirx
@@ -25,6 +27,7 @@ class Contest:
     tasks: list[Task]  # the function as it is, and then its other forms
     sizes: list[Sizes] = field(default_factory=list)  # at which it is timed
     samples: list[Sample] = field(default_factory=list)  # at which it is checked
+    given: Mapping[int, Any] = field(default_factory=dict)  # arguments, at the first of its sizes
     calls: int = 1  # in one pass of its replay
     is_admitted: bool = False
     champion: Candidate | None = None  # what loading gives
@@ -132,6 +135,6 @@ class Course:
         forms = {c: {task.key: task.subject for task in c.tasks} for c in self.running}
         if self.passes is None:
             ((contest, subjects),) = forms.items()
-            return self._writer.alone(subjects, contest.sizes, self.rotated_bytes)
+            return self._writer.alone(subjects, contest.sizes, self.rotated_bytes, contest.given)
         by_name = {name: forms[contest] for contest in forms for name in contest.tasks[0].calls}
         return self._writer.model(self.passes, by_name, self.rotated_bytes)

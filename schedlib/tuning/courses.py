@@ -1,20 +1,17 @@
 """How a module's tasks are timed: with which rivals, at which sizes, and in whose company."""
 
-from functools import partial
-
-from tvm import ir
 from tvm.target import Target
 
 from schedlib.analysis.tunability import symbols_of
 from schedlib.base.errors import SchedlibError
-from schedlib.pipeline.modules import is_model
 from schedlib.target.cpu import cpu_of
 from schedlib.target.resolve import is_cpu
 from schedlib.tuning.contest import Contest, Course
-from schedlib.tuning.replay import Site, calls_at, constant_bytes, sites_of
-from schedlib.tuning.samples import Sizes, check_fits_in_memory
-from schedlib.tuning.sizes import Wanted, model_symbols, sized_samples, timed_sizes
+from schedlib.tuning.replay import constant_bytes
+from schedlib.tuning.samples import Sampler, check_fits_in_memory
+from schedlib.tuning.sizes import sized_samples
 from schedlib.tuning.task import Task
+from schedlib.tuning.timing import Timing
 from schedlib.tuning.verification import Sample
 
 _CACHES = ("auto", "hot", "cold")
@@ -28,10 +25,10 @@ def check_caches(caches: object, target: Target) -> None:
         raise SchedlibError("caches='cold' is for CPUs. A GPU's functions are timed hot.")
 
 
-def courses_of(mod: ir.IRModule, tasks: list[Task], wanted: Wanted, caches: str) -> list[Course]:
+def courses_of(timing: Timing, tasks: list[Task], caches: str) -> list[Course]:
     if not tasks:
         return []
-    target, contests, passes = tasks[0].target, _contests(tasks), _passes(mod, wanted)
+    target, contests, passes = tasks[0].target, _contests(tasks), timing.passes
     cold = 0
     if is_cpu(target) and caches != "hot":
         cpu = cpu_of(target)
@@ -41,7 +38,7 @@ def courses_of(mod: ir.IRModule, tasks: list[Task], wanted: Wanted, caches: str)
         sites = [
             [site for site in sites if site.name in contest.tasks[0].calls] for sites in passes
         ]
-        _choose_sizes(contest, mod, [site for own in sites for site in own], wanted)
+        _choose_data(contest, timing)
         if not contest.sizes:
             for task in contest.tasks:
                 task.problem = "none of the usual sizes is valid for it, so give sizes"
@@ -52,7 +49,7 @@ def courses_of(mod: ir.IRModule, tasks: list[Task], wanted: Wanted, caches: str)
             alone.append(Course([contest], None, cold if caches == "cold" else 0))
     if not in_model:
         return alone
-    weights = cold if caches == "cold" else min(constant_bytes(mod), cold)
+    weights = cold if caches == "cold" else min(constant_bytes(timing.mod), cold)
     return [Course(in_model, passes, weights), *alone]
 
 
@@ -64,25 +61,18 @@ def _contests(tasks: list[Task]) -> list[Contest]:
     return contests
 
 
-def _passes(mod: ir.IRModule, wanted: Wanted) -> list[list[Site]]:
-    if not is_model(mod):
-        return []
-    choices = timed_sizes(model_symbols(mod), wanted, partial(calls_at, mod))
-    return [sites_of(mod, sizes) for sizes in choices]
-
-
-def _choose_sizes(contest: Contest, mod: ir.IRModule, sites: list[Site], wanted: Wanted) -> None:
-    """Twins have symbols of their own, which match by position."""
-    func = contest.tasks[0].subject.original
-    symbols = symbols_of(func)
-    choices = [tuple(site.sizes[s] for s in symbols_of(mod[site.name])) for site in sites]
-    sizes: list[Sizes] = [dict(zip(symbols, c, strict=True)) for c in dict.fromkeys(choices)]
-    contest.sizes = sizes or timed_sizes(
-        dict.fromkeys(symbols, False), wanted, lambda at: [(func, at)]
-    )
+def _choose_data(contest: Contest, timing: Timing) -> None:
+    names, func = contest.tasks[0].calls, contest.tasks[0].subject.original
+    symbols, given = symbols_of(func), timing.sample(names)
+    contest.sizes = timing.sizes(names, func)
     for choice in contest.sizes:
         check_fits_in_memory(contest.name, func, choice)
-    if contest.sizes:
-        largest = max(contest.sizes, key=lambda choice: sum(choice.values()))
-        awkward = sized_samples(contest.name, func, {})[:_CHECKED_SIZES] if symbols else []
-        contest.samples = [*awkward, Sample(dict(enumerate(largest[s] for s in symbols)), {})]
+    if not contest.sizes:
+        return
+    largest = max(contest.sizes, key=lambda choice: sum(choice.values()))
+    awkward = sized_samples(contest.name, func, {})[:_CHECKED_SIZES] if symbols else []
+    contest.samples = [*awkward, Sample(dict(enumerate(largest[s] for s in symbols)), {})]
+    if given:
+        # A schedule may count on its indices being sorted or distinct, which made-up ones are not.
+        made_up = [] if Sampler(func, largest).takes_indices else contest.samples
+        contest.given, contest.samples = given.given, [*made_up, given]

@@ -1,6 +1,7 @@
 """Each function's arguments, from the inputs that a user gives for the whole."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,9 @@ from tvm import ir, relax, tirx
 from schedlib.analysis.ir import dtype_of, prim_funcs, static, written_parameters
 from schedlib.analysis.tunability import symbols_of
 from schedlib.base.errors import SchedlibError
+from schedlib.graph.call_sites import count_calls
 from schedlib.graph.rewriter import shape_of
-from schedlib.pipeline.modules import unscheduled_only
+from schedlib.pipeline.modules import is_model, unscheduled_only
 from schedlib.tuning.harness import Harness
 from schedlib.tuning.samples import check_fits_in_memory, evaluate
 from schedlib.tuning.verification import Sample, unscheduled_model
@@ -19,18 +21,30 @@ from schedlib.tuning.workers import CallFailed
 
 
 def given_samples(mod: ir.IRModule, inputs: Any, harness: Harness) -> dict[str, list[Sample]]:
-    functions = prim_funcs(mod)
-    if "main" in mod and isinstance(main := mod["main"], relax.Function):
-        arrays = list(checked_inputs(inputs, main.params, required=main.params).values())
-        try:
-            calls = harness.call(first_calls, ir.save_json(mod), arrays)
-        except CallFailed as failure:
-            raise SchedlibError(
-                f"The original model does not run on inputs: {failure}"
-            ) from failure
-        return {name: [_sample(name, functions[name], given)] for name, given in calls.items()}
-    name, sample = lone_sample(mod, inputs)
-    return {name: [sample]}
+    """For each function, its first call."""
+    return {name: [calls.first] for name, calls in given_calls(mod, inputs, harness).items()}
+
+
+@dataclass(frozen=True)
+class GivenCalls:
+    first: Sample
+    later: list[dict[int, Any]]  # what each reads, by position, but for constants
+
+
+def given_calls(mod: ir.IRModule, inputs: Any, harness: Harness) -> dict[str, GivenCalls]:
+    if not is_model(mod):
+        name, sample = lone_sample(mod, inputs)
+        return {name: GivenCalls(sample, [])}
+    params = mod["main"].params
+    arrays = list(checked_inputs(inputs, params, required=params).values())
+    try:
+        calls = harness.call(recorded_calls, ir.save_json(mod), arrays)
+    except CallFailed as failure:
+        raise SchedlibError(f"The original model does not run on inputs: {failure}") from failure
+    return {
+        name: GivenCalls(_sample(name, mod[name], first), later)
+        for name, (first, *later) in calls.items()
+    }
 
 
 def lone_sample(mod: ir.IRModule, inputs: Any) -> tuple[str, Sample]:
@@ -42,21 +56,24 @@ def lone_sample(mod: ir.IRModule, inputs: Any) -> tuple[str, Sample]:
     return name, _sample(name, func, checked_inputs(inputs, func.params, required=read_only))
 
 
-def first_calls(serialized: str, arrays: list[Any]) -> dict[str, dict[int, Any]]:
-    """Run the unscheduled model, and keep the arguments of each function. Called in a worker."""
+def recorded_calls(serialized: str, arrays: list[Any]) -> dict[str, list[dict[int, Any]]]:
+    """Run the unscheduled model, and keep the arguments of each call. Called in a worker."""
     mod = ir.load_json(serialized)
-    functions = unscheduled_only(prim_funcs(mod))
-    calls: dict[str, dict[int, Any]] = {}
+    functions, constants = unscheduled_only(prim_funcs(mod)), count_calls(mod)[1]
+    calls: dict[str, list[dict[int, Any]]] = {}
 
     def watch(_: Any, name: str, before: bool, __: Any, *arguments: Any) -> int:
-        if before and name in functions and name not in calls:
-            func = functions[name]
-            calls[name] = {
+        if before and name in functions:
+            written = written_parameters(func := functions[name])
+            skipped = [*written, *constants[name]] if name in calls else []
+            kept = {
                 position: value.numpy() if isinstance(value, tvm.runtime.Tensor) else value
                 for position, value in enumerate(arguments[: len(func.params)])
+                if position not in skipped
             }
-            for position in written_parameters(func):  # Only its shape is of use.
-                calls[name][position] = np.full_like(calls[name][position], 77)
+            for position in kept.keys() & written:  # Only its shape is of use.
+                kept[position] = np.full_like(kept[position], 77)
+            calls.setdefault(name, []).append(kept)
         return int(relax.VMInstrumentReturnKind.NO_OP)
 
     vm = unscheduled_model(mod)

@@ -20,14 +20,23 @@ from schedlib.rules.recipe import ScheduleRun, first_fit, run_scheduler, with_co
 from schedlib.rules.registry import Scheduler, builtin_scheduler, check_asked
 from schedlib.schedules.knobs import Knobs
 from schedlib.target.resolve import is_cpu
-from schedlib.tuning.samples import check_fits_in_memory
+from schedlib.tuning.samples import about_made_up_data, check_fits_in_memory
 from schedlib.tuning.task import Task
+from schedlib.tuning.timing import Timing
 
 
 class Plan:
     """Sorts a module's functions into tasks, and those that keep their default."""
 
-    def __init__(self, pipeline: Pipeline, work_dir: WorkDir, generic: bool, seed: int | None):
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        work_dir: WorkDir,
+        generic: bool,
+        seed: int | None,
+        timing: Timing | None = None,
+    ):
+        self._timing = timing or Timing(pipeline.mod, {})
         self._pipeline, self._target, self._work_dir = pipeline, pipeline.options.target, work_dir
         self._schedulers, self._pinned = pipeline.schedulers, pipeline.options.pinned
         self._generic, self._random = generic, random.Random(seed)
@@ -40,6 +49,8 @@ class Plan:
         for name, subject in self._pipeline.subjects.items():
             self._add(name, subject)
         self._check_fit()
+        made_up = {n: s.func for n, (s, _) in self._members.items() if not self._timing.sample([n])}
+        self._pipeline.warnings += filter(None, [about_made_up_data(made_up)])
         tasks = self._direct_tasks()
         tasks.sort(key=lambda task: -sum(task.calls.values()) * rough_cost(task.workload.func))
         tasks = list(dict.fromkeys(tasks + ([] if self._generic else self._form_tasks())))
@@ -92,7 +103,7 @@ class Plan:
             return
         check_fits_in_memory(name, subject.func, {})
         try:
-            task = self._task(subject, self._schedulers)
+            task = self._task(name, subject, self._schedulers)
         except DoesNotFit as reason:
             outcomes[name] = Outcome.declined(subject, self._schedulers[-1], reason)
             return
@@ -106,18 +117,20 @@ class Plan:
         pipeline, tasks = self._pipeline, []
         for name, (direct, task) in self._members.items():
             for subject, pays in pipeline.forms.alternatives(direct, task.baseline.recipe.schedule):
-                tasks.append(self._task(subject, [builtin_scheduler(AUTO, self._target)]))
+                tasks.append(self._task(name, subject, [builtin_scheduler(AUTO, self._target)]))
                 tasks[-1].pays, tasks[-1].calls[name] = pays, pipeline.calls[name]
         return tasks
 
-    def _task(self, subject: Subject, schedulers: list[Scheduler]) -> Task:
+    def _task(self, name: str, subject: Subject, schedulers: list[Scheduler]) -> Task:
         """One for all the functions that compute the same thing."""
         constants = tuple(subject.constants)
         if (as_spelled := (key_of(subject.func), constants)) not in self._tasks:
             workload, attempt = self._default(subject, schedulers)
             if (workload.key, constants) not in self._tasks:
                 generic, seed = self._generic or attempt is None, self._random.getrandbits(31)
-                task = Task(workload, subject, attempt, self._loader, self._pinned, generic, seed)
+                data = self._timing.digest(name)
+                settings = self._loader, self._pinned, generic, seed, data
+                task = Task(workload, subject, attempt, *settings)
                 self._tasks[workload.key, constants] = task
             self._tasks[as_spelled] = self._tasks[workload.key, constants]
         return self._tasks[as_spelled]

@@ -10,7 +10,7 @@ import numpy as np
 from tvm import ir, relax, tirx
 
 from schedlib.analysis.ir import bytes_of, dtype_of, find, op_name, variables, written_parameters
-from schedlib.analysis.tunability import symbols_of
+from schedlib.analysis.tunability import symbols_of, work_follows_data
 from schedlib.graph.rewriter import is_constant, shape_of
 from schedlib.pipeline.outcomes import Subject
 from schedlib.tuning.samples import Kind, Sampler, Sizes, evaluate, shape_at
@@ -53,6 +53,7 @@ class Site:
     name: str
     sizes: Sizes  # of the function's own symbols
     values: list[Any]  # for each parameter: a constant, a number, or what names a tensor
+    given: Mapping[int, Any] = field(default_factory=dict)  # what a real run passed, by position
 
 
 def sites_of(mod: ir.IRModule, sizes: Sizes) -> list[Site]:
@@ -130,14 +131,25 @@ class ReplayWriter:
         calls = [self._pass([s for s in sites if s.name in forms], forms) for sites in passes]
         return self._replay(calls, [*self._constants.values()], weights)
 
-    def alone(self, forms: Mapping[str, Subject], sizes: Sequence[Sizes], cold: int) -> Replay:
-        """With `cold`, inputs come back only after so many bytes of their copies."""
+    def alone(
+        self,
+        forms: Mapping[str, Subject],
+        sizes: Sequence[Sizes],
+        cold: int,
+        given: Mapping[int, Any] | None = None,
+    ) -> Replay:
+        """With `cold`, inputs come back only after so many bytes of their copies.
+
+        Arguments that are `given` are for the first choice of sizes.
+        """
         passes: list[list[Call]] = []
         inputs: list[int] = []
         original = next(iter(forms.values())).original
         written = written_parameters(original)
         for choice in sizes:
             values = Sampler(original, choice).arguments(Kind.RANDOM, positive=False)
+            if given and not passes:
+                values = [given.get(position, value) for position, value in enumerate(values)]
             shared = [self._operand(value) for value in values]
             passes.append([])
             for task, subject in forms.items():
@@ -163,6 +175,8 @@ class ReplayWriter:
         for index, site in enumerate(sites):
             func = next(iter(forms[site.name].values())).original
             made_up, written, arguments = _once(func, site.sizes), written_parameters(func), []
+            # What comes before it may be left out of the replay, and so leave other values.
+            is_fed = not (site.given and work_follows_data(func))
             for position, (param, value) in enumerate(zip(func.params, site.values, strict=True)):
                 if not tirx.is_buffer_var(param):
                     arguments.append(value)
@@ -173,8 +187,10 @@ class ReplayWriter:
                     arguments.append(Operand(held[value], shape, dtype))
                 elif _is_constant(value):
                     arguments.append(Operand(self._constant(value, None), shape, dtype))
-                elif value in held and ("float" in dtype or bytes_of(dtype) == 1):
+                elif value in held and ("float" in dtype or bytes_of(dtype) == 1) and is_fed:
                     arguments.append(Operand(held[value], shape, dtype))
+                elif position in site.given:
+                    arguments.append(self._operand(site.given[position]))
                 else:  # Wider integers may be indices, and must be valid whatever came before.
                     arguments.append(self._operand(made_up()[position]))
             for task, subject in forms[site.name].items():

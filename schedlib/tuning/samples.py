@@ -83,6 +83,11 @@ class Sampler:
             for product in find(func.body, tirx.Mul)
         )
 
+    @property
+    def takes_indices(self) -> bool:
+        """Or divisors, or the bounds of loops."""
+        return bool(self._ranges)
+
     def kinds(self) -> list[Kind]:
         inputs = [p for i, p in enumerate(self._func.params) if i not in self._written]
         has_wide = any(

@@ -53,6 +53,7 @@ class Task:
     pinned: Values
     generic: bool
     seed: int
+    data: str = ""  # a digest of the user's arrays, if they decide how much work it has
 
     calls: dict[str, int] = field(default_factory=dict)  # of each function that is this task
     pays: bool = False  # If it is another form: whether that is taken until a final says.
@@ -240,6 +241,7 @@ class Task:
     ) -> Candidate:
         """A trial is named by its steps, since different knobs often come to the same ones."""
         facts = [self.workload.digest, target_key(self.target), self.constants, recipe.schedule]
+        facts += [self.data] if self.data else []
         text = json.dumps([*facts, trace_json(sch.trace)])
         trial = hashlib.sha256(text.encode()).hexdigest()[:16]
         form = self.subject.form.name if self.subject.form else ""

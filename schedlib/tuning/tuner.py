@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 
 from schedlib.base.errors import warn
+from schedlib.database.journal import Final
 from schedlib.database.work_dir import WorkDir
 from schedlib.target.resolve import is_cpu
 from schedlib.tuning.budget import Budget, OutOfTime
@@ -212,7 +213,11 @@ class Tuner:
     def _learn(self, contest: Contest, heat: list[Candidate], race: Race, index: int) -> None:
         """A candidate's time is its ratio to the leader, times the leader's: a machine drifts."""
         leader, contest.seconds = heat[0], race.seconds(index)
-        if record := leader.task.record_of(leader):
+        record = leader.task.record_of(leader)
+        if record and leader.task.data and not leader.task.best:  # It was timed on other data.
+            leader.seconds = contest.seconds / contest.calls
+            self._trials.work_dir.note(Final(record.trial, {record.trial: leader.seconds}))
+        elif record:
             leader.seconds = leader.seconds if leader.task.best else record.seconds or 0
         else:
             leader.seconds = contest.seconds / contest.calls

@@ -122,7 +122,7 @@ def compute_reference(original: str, *samples: Sample) -> Reference:
     """Run a serialized function on this machine. Called in a worker."""
     func = ir.load_json(original).with_attr("global_symbol", "main")
     symbols, written = symbols_of(func), written_parameters(func)
-    run = run_exactly = _runner(func, written)
+    run = run_exactly = _runner(func, written, any(sample.given for sample in samples))
     if short_floats := Sampler(func, {}).short_floats:
         run_exactly = _runner(with_float32_for(func, short_floats), written)
     cases = []
@@ -217,8 +217,9 @@ def _built_quickly(code: ir.IRModule | tirx.PrimFunc) -> tvm.runtime.Executable:
     return tvm.compile(code, Target(target_config(resolve_target("llvm")) | {"opt-level": 2}))
 
 
-def _runner(func: tirx.PrimFunc, written: Sequence[int]) -> Run:
-    kernel = _built_quickly(_as_reference(func))["main"]
+def _runner(func: tirx.PrimFunc, written: Sequence[int], checks_indices: bool = False) -> Run:
+    plain = _as_reference(func)
+    kernel = _built_quickly(with_index_checks(plain, func) if checks_indices else plain)["main"]
 
     def run(arguments: list[Any]) -> list[np.ndarray]:
         tensors = [tvm.runtime.tensor(a) if isinstance(a, np.ndarray) else a for a in arguments]

@@ -20,7 +20,7 @@ on_each_cpu = pytest.mark.parametrize("target", [ZEN_5, "pi5"])
 
 
 def code_of(func, target):
-    return Code("main", func, Call("main", [], 0), Options(schedlib.resolve_target(target)))
+    return Code(func, Call("main", [], 0), Options(schedlib.resolve_target(target)))
 
 
 def faults(func, target, schedule="auto", **settings):

@@ -2,10 +2,10 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+from own_bag import bag, bag_inputs
 from stored import store
 from support import HOST, int8_matmul, matmul, module
 from tvm import relax, te, topi
-from tvm.script import tirx as T
 
 import schedlib
 from schedlib import SchedlibError, SchedlibWarning
@@ -22,21 +22,6 @@ def layers(rows, width=48, count=2):
             y = builder.emit(relax.op.nn.relu(relax.op.matmul(y, relax.const(weights))))
         builder.emit_func_output(builder.emit(relax.op.nn.softmax(y)))
     return builder.get()
-
-
-@T.prim_func(s_tir=True)
-def bag(
-    table: T.Buffer((100, 8)),
-    index: T.Buffer((50,), "int32"),
-    offset: T.Buffer((5,), "int32"),
-    out: T.Buffer((4, 8)),
-):
-    for b in range(4):
-        for d in range(8):
-            out[b, d] = T.float32(0)
-        for j in range(offset[b], offset[b + 1]):
-            for d in range(8):
-                out[b, d] = out[b, d] + table[index[j], d]
 
 
 def test_a_product_has_its_flops_and_bytes():
@@ -70,14 +55,14 @@ def test_open_sizes_come_from_sizes_or_from_inputs():
 
 @pytest.mark.filterwarnings("ignore:Some functions will be slow")
 def test_ragged_work_is_counted_on_the_data():
-    arrays = [np.ones((100, 8)), np.arange(50), np.array([0, 3, 3, 10, 30])]
-    (row,) = schedlib.profile(bag, inputs=arrays)
+    arrays = bag_inputs()
+    (row,) = schedlib.profile(bag(), inputs=arrays)
     assert row.flops == 30 * 8
     assert row.bytes == pytest.approx(4 * (30 * 8 + 50 + 4 * 8), abs=4 * 5)  # not the whole table
     with pytest.warns(SchedlibWarning, match="work of bag depends on its data"):
-        schedlib.profile(bag)
+        schedlib.profile(bag())
     with pytest.raises(SchedlibError, match="does not run .* index is out of range"):
-        schedlib.profile(bag, inputs=[arrays[0], arrays[1] + 90, arrays[2]])
+        schedlib.profile(bag(), inputs=[arrays[0], arrays[1] + 90, arrays[2]])
 
 
 def test_a_work_dir_or_a_schedule_decides_the_loops(tmp_path):

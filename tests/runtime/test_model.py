@@ -130,7 +130,7 @@ def test_a_bad_library_or_setting_is_named(library, tmp_path):
         (tmp_path / "absent.so", {}, "absent.so: there is no such file"),
         (tmp_path / "text.so", {}, "Cannot load .*text.so"),
         (matmul(2, 2, 2), {}, "must be a path or what compile returns"),
-        (schedlib.compile(matmul(2, 2, 2)), {}, "holds no model"),
+        (tvm.compile(matmul(2, 2, 2), "llvm"), {}, "holds no model"),
         (plain, {}, "does not describe its inputs"),
         (library, {"threads": 0}, "threads must be from 1"),
         (library, {"device": "cuda"}, "built for cpu"),

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from faults import doubler, faulty
 from onnx_models import Net, reference, transformer
+from own_bag import bag, bag_inputs, in_groups
 from support import (
     HOST,
     assert_close,
@@ -143,6 +144,18 @@ def test_a_model_is_timed_in_place_on_a_server(fleet, tmp_path):
     assert all(row.origin == "tuned" and 0 < row.seconds < 1 for row in schedlib.explain(tuned))
     x = np.random.default_rng(0).standard_normal(n.shape, np.float32)
     assert_close(run_model(tuned, x), reference(model, x)[0])
+
+
+@pytest.mark.long
+def test_given_inputs_reach_a_server(fleet, tmp_path):
+    fleet.ensure(1)
+    func, arrays = bag(), bag_inputs()
+    tuned = fleet.tune(func, tmp_path, schedule=in_groups, inputs=arrays, max_trials=2)
+    assert schedlib.explain(tuned)[0].origin == "tuned"
+    with pytest.raises(SchedlibError, match="All 1 trials failed. The first was wrong"):
+        fleet.tune(
+            doubler(), tmp_path, schedule=faulty("wrong"), inputs=[np.ones(64)], max_trials=1
+        )
 
 
 @pytest.mark.long

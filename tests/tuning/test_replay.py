@@ -23,6 +23,7 @@ from schedlib.tuning.device import Session
 from schedlib.tuning.neighbours import Experience
 from schedlib.tuning.plan import Plan
 from schedlib.tuning.runners import device_of
+from schedlib.tuning.timing import Timing
 
 
 @pytest.fixture
@@ -31,8 +32,9 @@ def courses(tmp_path):
 
         def make(mod, sizes=None, caches="auto", **options):
             pipeline = Pipeline(mod, Options(HOST, **options))
-            tasks = Plan(pipeline, work_dir, False, 0).tasks()
-            made = courses_of(pipeline.mod, tasks, sizes or {}, caches)
+            timing = Timing(pipeline.mod, sizes or {})
+            tasks = Plan(pipeline, work_dir, False, 0, timing).tasks()
+            made = courses_of(timing, tasks, caches)
             for contest in (contest for course in made for contest in course.contests):
                 contest.leader = contest.tasks[0].baseline
             return made

@@ -153,3 +153,13 @@ def test_bad_input_names_its_cause(options, message):
 def test_a_module_that_is_already_scheduled_has_nothing_to_be_compared_with():
     with pytest.raises(SchedlibError, match="already scheduled"):
         schedlib.verify(schedlib.apply_schedule(matmul(8, 8, 8)))
+
+
+def test_a_users_schedule_and_pinned_knobs_are_checked_with_no_tuning():
+    schedule = faulty("right", "wrong")
+    assert schedlib.verify(doubler(), schedule=schedule)[0].reason == "verified"
+    with pytest.raises(SchedlibError, match="Wrong results from main"):
+        schedlib.verify(doubler(), schedule=schedule, behaviour="wrong")
+    assert schedlib.verify(matmul(9, 20, 5), tile_m=2)[0].knobs["tile_m"] == 2
+    with pytest.raises(SchedlibError, match="no knob 'tile'"):
+        schedlib.verify(matmul(9, 20, 5), tile=2)
