@@ -1,7 +1,9 @@
 """A function as a list of stages: perfect loop nests around one block each."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -28,6 +30,7 @@ from schedlib.base.errors import DoesNotFit
 
 # What defaults guess of an extent that is known only at run time. A result may never rest on it.
 GUESSED_EXTENT = 128
+_guessed_extent = ContextVar("guessed_extent", default=GUESSED_EXTENT)
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,7 +165,17 @@ class Stage:
 
 def guess(extent: ir.Expr) -> int:
     size = static(extent)
-    return GUESSED_EXTENT if size is None else size
+    return _guessed_extent.get() if size is None else size
+
+
+@contextmanager
+def guessing(size: int) -> Iterator[None]:
+    """Another guess, for the stages that are read meanwhile. An open axis never counts as 1."""
+    token = _guessed_extent.set(max(size, 2))
+    try:
+        yield
+    finally:
+        _guessed_extent.reset(token)
 
 
 def guessed_volume(axes: Iterable[Axis]) -> int:

@@ -22,6 +22,7 @@ from schedlib.database.records import Record
 from schedlib.database.workloads import Workload, digest_of, key_of, read_workload
 from schedlib.intrinsics import require
 from schedlib.rules.recipe import new_schedule
+from schedlib.rules.size_ranges import RangeSchedule, at_size_one
 from schedlib.target.resolve import keys_that_suit
 
 WORKLOADS = "database_workload.json"
@@ -92,16 +93,29 @@ class WorkDir:
         """A record's trace applied to its workload; or None, with a warning, if that fails."""
         line = self.line_of(record)
         self.record_file.check_depth(line.number, line.text)
-        trace = json.loads(line.text)[1][0]
+        return self._replay(line.number, json.loads(line.text)[1][0], record.workload.func)
+
+    def replay_ranges(self, record: Record) -> list[RangeSchedule]:
+        """Where one does not replay, the record's main schedule serves."""
+        func, found = record.workload.func, []
+        for stored in record.recipe.ranges if record.recipe else []:
+            self.record_file.check_depth(record.number, stored.trace.encode())
+            start = at_size_one(func) if stored.is_static else func
+            if (sch := self._replay(record.number, stored.trace, start)) is not None:
+                found.append(RangeSchedule(stored.sizes, stored.knobs, sch, stored.is_static))
+        return found
+
+    def _replay(self, number: int, trace: Any, func: tirx.PrimFunc) -> Schedule | None:
         try:
+            trace = json.loads(trace) if isinstance(trace, str) else trace
             for text in _strings(trace):
                 if text.lstrip().startswith(("[", "{")):  # An index map, which TVM parses again.
-                    self.record_file.check_depth(line.number, text.encode())
+                    self.record_file.check_depth(number, text.encode())
                 elif text.startswith("schedlib."):
                     require(text)
-            return _apply(trace, record.workload)
+            return _apply(trace, func)
         except (ValueError, TypeError, RuntimeError, LookupError) as error:
-            self.record_file.skip(line.number, f"its trace no longer replays ({summarize(error)})")
+            self.record_file.skip(number, f"its trace no longer replays ({summarize(error)})")
             return None
 
     def best(self, records: Iterable[Record]) -> tuple[Record, Schedule] | None:
@@ -208,8 +222,8 @@ def _checked(path: Path) -> Path:
     return path
 
 
-def _apply(trace: Any, workload: Workload) -> Schedule:
-    sch = new_schedule(renew_defs(workload.func))  # A copy, which some stock traces edit in place.
+def _apply(trace: Any, func: tirx.PrimFunc) -> Schedule:
+    sch = new_schedule(renew_defs(func))  # A copy, which some stock traces edit in place.
     Trace.apply_json_to_schedule(trace, sch)
     return sch
 

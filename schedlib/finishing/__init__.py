@@ -58,23 +58,22 @@ from schedlib.target.resolve import is_cpu
 _LOOP_MARKS = (marks.TILE, marks.LANES, marks.COLLAPSE)
 
 
-def finish(
-    func: tirx.PrimFunc,
-    options: Options,
-    constants: Collection[int],
-    original: tirx.PrimFunc | None = None,
-) -> tirx.PrimFunc:
-    """`original` is the function before its schedule. If its arguments may overlap, calls check."""
+def finish(func: tirx.PrimFunc, options: Options, constants: Collection[int]) -> tirx.PrimFunc:
     func = with_written_nest(_exact(func, options.target))
     func, target = _mended(overlap.read_earlier_in_place(func)), options.target
     func = _for_cpu(func, options, constants) if is_cpu(target) else gpu.finish(func, options)
-    if original is not None and overlap.may_overlap(original):
-        # Every GPU kernel is compiled as if nothing overlapped, so the original is of no use there.
-        safe = as_written(original, target) if is_cpu(target) else overlap.on_copies(func, original)
-        func = overlap.unless_overlapping(func, original, safe)
-    elif original is not None:
-        func = func.with_attr("tirx.noalias", True)
     return func.with_attr("tirx.is_scheduled", True)
+
+
+def safe_from_overlap(
+    func: tirx.PrimFunc, original: tirx.PrimFunc, target: Target
+) -> tirx.PrimFunc:
+    """`original` is the function before its schedule. If its arguments may overlap, calls check."""
+    if not overlap.may_overlap(original):
+        return func.with_attr("tirx.noalias", True)
+    # Every GPU kernel is compiled as if nothing overlapped, so the original is of no use there.
+    safe = as_written(original, target) if is_cpu(target) else overlap.on_copies(func, original)
+    return overlap.unless_overlapping(func, original, safe)
 
 
 def as_written(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:

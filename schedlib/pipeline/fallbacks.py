@@ -7,11 +7,13 @@ from tvm import ir, tirx
 from schedlib.analysis.tunability import does_real_work
 from schedlib.base.errors import FAULTS, OWN_FAULT, cause_of
 from schedlib.base.options import AUTO, Options
-from schedlib.finishing import as_written, finish
-from schedlib.finishing.steps.constants import Hoisted, hoist_packing
+from schedlib.finishing import as_written
+from schedlib.finishing.steps.constants import Hoisted
+from schedlib.pipeline.dispatch import finish_all
 from schedlib.pipeline.outcomes import Outcome, Subject, by_default
 from schedlib.pipeline.report import with_row
 from schedlib.rules.registry import builtin_scheduler, plain_scheduler
+from schedlib.schedules.program import function_of
 from schedlib.target.build import build_module
 
 
@@ -33,6 +35,9 @@ def finish_or_fall_back(outcome: Outcome, options: Options, prove_builds: bool) 
         return _finished(outcome, options, prove_builds)
     except FAULTS as error:
         cause = f"an error stopped its schedule: {cause_of(error)}"
+    if outcome.ranges:
+        alone = replace(outcome, ranges=(), row=replace(outcome.row, ranges={}), is_degraded=True)
+        return finish_or_fall_back(alone.because(cause), options, prove_builds)
     if outcome.row.origin != "unscheduled":
         plain = by_default(subject, [plain_scheduler()], options.target, {})
         try:
@@ -52,16 +57,17 @@ def finished_by_default(func: tirx.PrimFunc, options: Options, reason: str = "")
 
 def _finished(outcome: Outcome, options: Options, prove_builds: bool) -> Finished:
     subject, target = outcome.subject, options.target
-    hoisted = hoist_packing(outcome.func, subject.constants if options.builds else [])
     if outcome.row.origin != "unscheduled":
         # Only `call_tir` calls a function that has constants, and its outputs are always new.
         original = subject.func
         original = original.with_attr("tirx.noalias", True) if subject.constants else original
-        func = finish(hoisted.func, options, subject.constants, original)
+        ranges = [(own.sizes, function_of(own.sch)) for own in outcome.ranges]
+        hoisted = finish_all(outcome.func, ranges, options, subject.constants, original)
     elif options.builds:
-        func = as_written(subject.func, target)
+        hoisted = Hoisted(as_written(subject.func, target), {})
     else:  # A later call must still find its records.
-        func = subject.func
+        hoisted = Hoisted(subject.func, {})
+    func = hoisted.func
     if prove_builds:
         alone = ir.IRModule({"main": func.with_attr("global_symbol", "main")})
         build_module(alone, target, options.vector_math)

@@ -6,7 +6,9 @@ from typing import TypeAlias
 
 from tvm import ir, relax, tirx
 
+from schedlib.analysis.edits import substitute
 from schedlib.analysis.ir import is_scheduled, prim_funcs
+from schedlib.analysis.tunability import symbols_of
 from schedlib.base.errors import SchedlibError
 from schedlib.base.options import Selection
 
@@ -57,3 +59,10 @@ def with_functions(mod: ir.IRModule, functions: Mapping[str, ir.BaseFunc]) -> ir
     for name, func in functions.items():
         result[result.get_global_var(name)] = func
     return result
+
+
+def transplant(body: tirx.Stmt, source: tirx.PrimFunc, host: tirx.PrimFunc) -> tirx.Stmt:
+    """A body of `source`'s, on the parameters and symbols of its twin. `source` may be static."""
+    names = ([*func.params, *symbols_of(func)] for func in (source, host))
+    changed = {old: new for old, new in zip(*names, strict=False) if not old.same_as(new)}
+    return substitute(body, changed)

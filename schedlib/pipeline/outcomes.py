@@ -8,19 +8,20 @@ from tvm import tirx
 from tvm.s_tir import Schedule
 from tvm.target import Target
 
-from schedlib.analysis.edits import substitute
 from schedlib.analysis.ir import find, static
-from schedlib.analysis.tunability import symbols_of
 from schedlib.base.errors import DoesNotFit
 from schedlib.base.options import AUTO, GENERIC
 from schedlib.canonical import canonical
 from schedlib.database.records import Record
 from schedlib.database.work_dir import WorkDir
 from schedlib.graph.form import Converters, Form
+from schedlib.pipeline.modules import transplant
+from schedlib.pipeline.ranges import with_ranges
 from schedlib.pipeline.report import Row
 from schedlib.rules.families import FAMILIES, OtherFamily
 from schedlib.rules.recipe import Recipe, ScheduleRun, first_fit, run_scheduler, with_constants
 from schedlib.rules.registry import Scheduler, builtin_scheduler, find_schedulers
+from schedlib.rules.size_ranges import RangeSchedule
 from schedlib.schedules.knobs import Knobs, Values
 from schedlib.schedules.program import function_of
 from schedlib.target.resolve import target_key
@@ -52,11 +53,21 @@ class Outcome:
     row: Row
     is_degraded: bool = False  # It got less than the call asked for.
     record: Record | None = None
+    ranges: Sequence[RangeSchedule] = ()
 
     @classmethod
     def of(cls, subject: Subject, run: ScheduleRun) -> "Outcome":
         row = Row("", "default", run.recipe.schedule, run.note, run.recipe.shown_knobs)
-        return cls(subject, _transplant(function_of(run.sch), subject.func), row, bool(run.note))
+        return replace(cls.scheduled(subject, run.sch, row, run.ranges), is_degraded=bool(run.note))
+
+    @classmethod
+    def scheduled(
+        cls, subject: Subject, sch: Schedule, row: Row, ranges: Sequence[RangeSchedule]
+    ) -> "Outcome":
+        """Under the subject's own parameters, symbols and attributes."""
+        body = transplant(function_of(sch).body, function_of(sch), subject.func)
+        row = replace(row, ranges={str(own.sizes): own.knobs for own in ranges})
+        return cls(subject, subject.func.with_body(body), row, ranges=ranges)
 
     @classmethod
     def unscheduled(cls, subject: Subject, reason: str, is_degraded: bool = True) -> "Outcome":
@@ -78,7 +89,8 @@ def by_default(
 ) -> Outcome:
     try:
         func = with_constants(subject.func, subject.constants)
-        return Outcome.of(subject, first_fit(schedulers, func, target, pinned))
+        run = first_fit(schedulers, func, target, pinned)
+        return Outcome.of(subject, run if pinned else with_ranges(run, target))
     except DoesNotFit as reason:
         return Outcome.declined(subject, schedulers[-1], reason)
 
@@ -119,7 +131,8 @@ class Loader:
             sch = run_scheduler(builtin_scheduler(recipe.schedule, self.target), marked, knobs).sch
         reason = "no candidate beat the default" if recipe.default else ""
         row = Row("", "tuned", recipe.schedule, reason, recipe.shown_knobs, seconds)
-        return Outcome(subject, _transplant(function_of(sch), subject.func), row, record=record)
+        ranges = self.work_dir.replay_ranges(record)
+        return replace(Outcome.scheduled(subject, sch, row, ranges), record=record)
 
     def trusted_default(self, subject: Subject) -> Outcome:
         """The default schedule, passing over any whose default gave wrong answers or crashed."""
@@ -146,11 +159,3 @@ def _may_overreach(recipe: Recipe, sch: Schedule) -> bool:
     vectors = [loop for loop in loops if loop.kind == tirx.ForKind.VECTORIZED]
     lanes = max((static(loop.extent) or 1 for loop in vectors), default=1)
     return width > lanes and width % lanes > 0
-
-
-def _transplant(scheduled: tirx.PrimFunc, original: tirx.PrimFunc) -> tirx.PrimFunc:
-    """A scheduled body under the original's own parameters, symbols and attributes."""
-    if all(old.same_as(new) for old, new in zip(scheduled.params, original.params, strict=True)):
-        return original.with_body(scheduled.body)
-    names = ([*func.params, *symbols_of(func)] for func in (scheduled, original))
-    return original.with_body(substitute(scheduled.body, dict(zip(*names, strict=True))))

@@ -24,6 +24,7 @@ class Row:
     reason: str = ""
     knobs: dict[str, Value] = field(default_factory=dict)
     seconds: float | None = None
+    ranges: dict[str, dict[str, Value]] = field(default_factory=dict)  # knobs, by open size
 
 
 class Report(Sequence[Row]):
@@ -47,11 +48,15 @@ class Report(Sequence[Row]):
                 row.origin,
                 row.schedule or "-",
                 format_seconds(row.seconds),
-                "; ".join(filter(None, [row.reason, format_knobs(row.knobs)])),
+                "; ".join(filter(None, [row.reason, format_knobs(row.knobs), _others(row)])),
             ]
             for row in self._rows
         ]
         return format_table(["function", "origin", "schedule", "time", "reason; knobs"], lines)
+
+
+def _others(row: Row) -> str:
+    return f"other knobs for sizes {', '.join(row.ranges)}" if row.ranges else ""
 
 
 def explain(mod: ir.IRModule | tirx.PrimFunc) -> Report:

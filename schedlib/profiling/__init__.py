@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from tvm import ir
+from tvm import ir, tirx
 from tvm.runtime import Executable
 
 from schedlib.analysis.ir import prim_funcs
 from schedlib.base.errors import warn
 from schedlib.pipeline import Pipeline
 from schedlib.pipeline.report import row_of
-from schedlib.profiling.code import Code
+from schedlib.profiling.code import Code, without_overlap
 from schedlib.profiling.limits import Limits
 from schedlib.profiling.results import Profile
 from schedlib.profiling.rows import ProfileRow
@@ -36,7 +36,7 @@ def profile_built(
         name: Code(functions[name], max(own, key=lambda c: c.seconds), pipeline.options)
         for name, own in by_function.items()
     }
-    works = {call: _work(pipeline, codes[call.name], call) for call in calls}
+    works = {call: _work(pipeline, functions[call.name], call) for call in calls}
     if runs.is_made_up and (caution := about_made_up_data(prim_funcs(pipeline.mod))):
         warn(caution)
     limits = Limits(target, sum(w.constant_bytes for w in works.values()))
@@ -61,10 +61,10 @@ def profile_built(
     return Profile(sorted(rows, key=lambda row: -row.seconds), codes, limits, runs.description)
 
 
-def _work(pipeline: Pipeline, code: Code, call: Call) -> Work:
+def _work(pipeline: Pipeline, built: tirx.PrimFunc, call: Call) -> Work:
     """It is counted before the schedule, which hides arithmetic in instructions and adds copies."""
     outcomes = pipeline.outcomes
     outcome = outcomes.get(call.name) or outcomes.get(call.name.rpartition("_in_place")[0])
-    if outcome is None or len(outcome.subject.func.params) != len(code.func.params):
-        return work_of(code.func, [], call.arguments)
+    if outcome is None or len(outcome.subject.func.params) != len(built.params):
+        return work_of(without_overlap(built), [], call.arguments)
     return work_of(outcome.subject.func, outcome.subject.constants, call.arguments)

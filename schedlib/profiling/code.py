@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
-from tvm import ir, tirx
+from tvm import ir, s_tir, tirx
 
 from schedlib.analysis.edits import rewrite, sequence
-from schedlib.analysis.ir import find, op_name
+from schedlib.analysis.ir import find, op_name, variables
 from schedlib.base import marks
 from schedlib.base.options import Options
 from schedlib.base.text import some_of
@@ -16,6 +16,7 @@ from schedlib.profiling.steps import Step, sizes_in, steps_of
 from schedlib.target.build import build_module
 from schedlib.target.cpu import cpu_of
 from schedlib.target.resolve import is_cpu
+from schedlib.tuning.samples import Sizes, evaluate
 
 _FEW_INSTRUCTIONS = 1000  # A call costs as much.
 _WAKINGS = 8  # Threads are missed where the work would pay for waking them so many times.
@@ -29,8 +30,8 @@ class Code:
 
     def __init__(self, func: tirx.PrimFunc, call: Call, options: Options):
         self._options = options
-        self.func = _without_overlap(func).without_attr(marks.OUTCOME)
         self._sizes = sizes_in(func, call.arguments)
+        self.func = _in_one_range(without_overlap(func), self._sizes).without_attr(marks.OUTCOME)
 
     @cached_property
     def loops(self) -> str:
@@ -127,7 +128,7 @@ class Code:
         return [loop for loop in self._machine_loops if loop.is_innermost]
 
 
-def _without_overlap(func: tirx.PrimFunc) -> tirx.PrimFunc:
+def without_overlap(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """Less the plain loops that it keeps for arguments that share memory. A profile's never do."""
 
     def settle(loop: tirx.For) -> tirx.Stmt:
@@ -136,3 +137,16 @@ def _without_overlap(func: tirx.PrimFunc) -> tirx.PrimFunc:
         return loop.body if isinstance(loop.extent.condition, tirx.Not) else sequence([])
 
     return func.with_body(rewrite(func.body, tirx.For, settle))
+
+
+def _in_one_range(func: tirx.PrimFunc, sizes: Sizes) -> tirx.PrimFunc:
+    """Of its schedules for ranges of an open size, only the one that runs."""
+
+    def settle(branch: tirx.IfThenElse) -> tirx.Stmt:
+        is_schedule = isinstance(branch.then_case, s_tir.SBlockRealize)
+        is_decided = variables(branch.condition) <= sizes.keys() and branch.else_case is not None
+        if not (is_schedule and is_decided):
+            return branch
+        return branch.then_case if evaluate(branch.condition, sizes) else branch.else_case
+
+    return func.with_body(rewrite(func.body, tirx.IfThenElse, settle))

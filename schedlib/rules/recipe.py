@@ -13,6 +13,7 @@ from schedlib.base import marks
 from schedlib.base.errors import FAULTS, DoesNotFit, OverLimit, cause_of
 from schedlib.canonical import respell
 from schedlib.rules.registry import INTERNAL_KNOBS, Scheduler, plain_scheduler
+from schedlib.rules.size_ranges import RangeSchedule, StoredRange, is_range_knob
 from schedlib.schedules.knobs import Knobs, SearchSpace, Value, Values
 from schedlib.schedules.program import function_of, root_block
 
@@ -28,12 +29,14 @@ class Recipe(msgspec.Struct, omit_defaults=True):
     # The tuner sets the rest. The last two tie a record to its workload and its journal entries.
     provisional: bool = False  # It is loaded in the default's place only once it has won a final.
     form: str = ""
+    ranges: list[StoredRange] = []  # of an open size, each with a trace of its own
     workload: str = ""
     trial: str = ""
 
     @property
     def shown_knobs(self) -> dict[str, Value]:
-        return {name: value for name, value in self.knobs.items() if name not in INTERNAL_KNOBS}
+        hidden = {*INTERNAL_KNOBS, *filter(is_range_knob, self.knobs)}
+        return {name: value for name, value in self.knobs.items() if name not in hidden}
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class ScheduleRun:
     recipe: Recipe
     space: SearchSpace
     note: str = ""
+    ranges: tuple[RangeSchedule, ...] = ()
 
 
 def new_schedule(func: tirx.PrimFunc, seed: int = 1) -> Schedule:

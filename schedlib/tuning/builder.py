@@ -14,10 +14,11 @@ from tvm_ffi import StructuralKey
 
 from schedlib.base.errors import FAULTS, SchedlibError, cause_of
 from schedlib.base.options import Options
-from schedlib.finishing import finish
-from schedlib.finishing.steps.constants import Hoisted, hoist_packing
+from schedlib.finishing.steps.constants import Hoisted
 from schedlib.intrinsics.micro_kernels import MICRO_KERNELS
 from schedlib.intrinsics.micro_kernels.kernel import MicroKernel
+from schedlib.pipeline.dispatch import finish_all
+from schedlib.rules.size_ranges import SizeRange
 from schedlib.target.build import build_module
 from schedlib.target.resolve import target_config
 from schedlib.tuning.addons import CRASH_GUARD, STOPWATCH, compile_addon, object_code
@@ -41,16 +42,20 @@ class Library:
     packed: dict[int, tuple[list[int], str]]  # the shape and type of each such parameter
 
 
-def build(serialized: str, constants: list[int], toolchain: Toolchain) -> Library:
-    func = ir.load_json(serialized)
+def build(
+    serialized: str,
+    constants: list[int],
+    toolchain: Toolchain,
+    ranges: Sequence[tuple[SizeRange, str]] = (),
+) -> Library:
+    func, others = ir.load_json(serialized), [(sizes, ir.load_json(f)) for sizes, f in ranges]
     MICRO_KERNELS.update(toolchain.micro_kernels)
-    options = Options(Target(toolchain.target), vector_math=toolchain.vector_math)
+    options = Options(Target(toolchain.target), vector_math=toolchain.vector_math, builds=True)
     try:
-        hoisted = hoist_packing(func, constants)
-        finished = finish(hoisted.func, options, constants)
+        finished = finish_all(func, others, options, constants)
     except FAULTS as error:  # Only the message reaches the parent.
         raise SchedlibError(cause_of(error)) from error
-    return link(replace(hoisted, func=finished), toolchain)
+    return link(finished, toolchain)
 
 
 def link(hoisted: Hoisted, toolchain: Toolchain) -> Library:

@@ -21,7 +21,7 @@ from schedlib.tuning.harness import PATIENT_SECONDS, Harness, open_harness
 from schedlib.tuning.model_checks import ModelCheck
 from schedlib.tuning.referee import Examiner
 from schedlib.tuning.runners import Run
-from schedlib.tuning.sizes import check_sizes, describe, sized_samples
+from schedlib.tuning.sizes import check_sizes, describe, samples_within, sized_samples
 from schedlib.tuning.tracker import Tracker
 from schedlib.tuning.verification import Sample, compute_reference
 from schedlib.tuning.workers import CallFailed
@@ -53,6 +53,10 @@ def check_module(
         for name, func in functions.items()
         if name in pipeline.outcomes and not obstacle_to_running(func)
     }
+    if inputs is None and sizes is None:
+        for name, own in samples.items():
+            ranges = [schedule.sizes for schedule in pipeline.outcomes[name].ranges]
+            own += [s for s in samples_within(functions[name], ranges) if s not in own]
     finished, notes, faults = pipeline.finish(), {}, []
     with open_harness(pipeline.options, tracker, cross_compiler, Budget(None, None)) as harness:
         if inputs is not None:

@@ -4,12 +4,13 @@ from tvm.target import Target
 
 from schedlib.analysis.tunability import symbols_of
 from schedlib.base.errors import SchedlibError
+from schedlib.rules.size_ranges import RANGES
 from schedlib.target.cpu import cpu_of
 from schedlib.target.resolve import is_cpu
 from schedlib.tuning.contest import Contest, Course
 from schedlib.tuning.replay import constant_bytes
 from schedlib.tuning.samples import Sampler, check_fits_in_memory
-from schedlib.tuning.sizes import sized_samples
+from schedlib.tuning.sizes import samples_within, sized_samples
 from schedlib.tuning.task import Task
 from schedlib.tuning.timing import Timing
 from schedlib.tuning.verification import Sample
@@ -71,6 +72,10 @@ def _choose_data(contest: Contest, timing: Timing) -> None:
         return
     largest = max(contest.sizes, key=lambda choice: sum(choice.values()))
     awkward = sized_samples(contest.name, func, {})[:_CHECKED_SIZES] if symbols else []
+    task = contest.tasks[0]
+    timed = [own for own in RANGES.values() if any(size in own for size in task.timed_sizes)]
+    awkward += samples_within(func, [*timed, *(own.sizes for own in task.baseline.ranges)])
+    awkward = [sample for i, sample in enumerate(awkward) if sample not in awkward[:i]]
     contest.samples = [*awkward, Sample(dict(enumerate(largest[s] for s in symbols)), {})]
     if given:
         # A schedule may count on its indices being sorted or distinct, which made-up ones are not.

@@ -1,7 +1,7 @@
 """Setting up the workers, the toolchain and the device, and proving that they work together."""
 
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +18,7 @@ from schedlib.base.options import AUTO, Options
 from schedlib.intrinsics.micro_kernels import MICRO_KERNELS
 from schedlib.rules.recipe import first_fit
 from schedlib.rules.registry import builtin_scheduler
+from schedlib.rules.size_ranges import RangeSchedule
 from schedlib.schedules.program import function_of
 from schedlib.target.resolve import is_cpu, missing_here
 from schedlib.tuning import device
@@ -36,7 +37,12 @@ _PROBE_SECONDS = 60  # A small board starts a Python process, and may link the l
 # A server stops listening if its client vanishes, so a session may take this long to end.
 _GOODBYE_SECONDS = 10
 
-Job = tuple[tirx.PrimFunc, list[int]]  # a scheduled function, and its constant parameters
+
+@dataclass(frozen=True)
+class Job:
+    func: tirx.PrimFunc  # scheduled
+    constants: list[int]  # among its parameters
+    ranges: Sequence[RangeSchedule] = ()
 
 
 @dataclass(frozen=True)
@@ -65,14 +71,18 @@ def build_all(
 ) -> list[Library | CallFailed]:
     """Each is built while the next is made."""
 
-    def one(worker: Worker, job: tuple[int, str, list[int]]) -> tuple[int, Library | CallFailed]:
-        index, *arguments = job
+    def one(worker: Worker, job: tuple[int, Any]) -> tuple[int, Library | CallFailed]:
+        index, arguments = job
         try:
-            return index, worker.call(build, *arguments, toolchain, timeout=_BUILD_SECONDS)
+            return index, worker.call(build, *arguments, timeout=_BUILD_SECONDS)
         except CallFailed as failure:
             return index, failure
 
-    numbered = ((i, ir.save_json(func), constants) for i, (func, constants) in enumerate(jobs))
+    def serialized(job: Job) -> tuple[Any, ...]:
+        ranges = [(own.sizes, ir.save_json(function_of(own.sch))) for own in job.ranges]
+        return ir.save_json(job.func), job.constants, toolchain, ranges
+
+    numbered = enumerate(map(serialized, jobs))
     built = dict(builders.map(one, numbered))
     return [built[index] for index in range(len(built))]
 

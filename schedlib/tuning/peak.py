@@ -6,7 +6,7 @@ from tvm.target import Target
 from schedlib.pipeline.outcomes import Outcome, Subject, by_default
 from schedlib.rules.registry import builtin_scheduler
 from schedlib.target.cpu import cpu_of
-from schedlib.tuning.harness import Harness
+from schedlib.tuning.harness import Harness, Job
 from schedlib.tuning.racing import race
 from schedlib.tuning.replay import ReplayWriter
 from schedlib.tuning.runners import Run
@@ -20,7 +20,7 @@ _SECONDS, _TIMEOUT = 1, 60  # long enough to see a shared core at its best
 def measure_peak(harness: Harness, target: Target) -> float:
     """Of float32, on the harness's device."""
     product, multiply_adds = peak_product(target, ("float32",) * 3)
-    (library,) = harness.build([(product.func, product.subject.constants)])
+    (library,) = harness.build([Job(product.func, product.subject.constants)])
     if isinstance(library, CallFailed):
         raise library
     replay = ReplayWriter().alone({"peak": product.subject}, [{}], 0)

@@ -1,5 +1,6 @@
 """Which of a module's functions `tune` measures, and what each one gets afterwards."""
 
+import math
 import random
 from dataclasses import replace
 from typing import Any
@@ -129,7 +130,10 @@ class Plan:
             if (workload.key, constants) not in self._tasks:
                 generic, seed = self._generic or attempt is None, self._random.getrandbits(31)
                 data = self._timing.digest(name)
-                settings = self._loader, self._pinned, generic, seed, data
+                timed = [
+                    math.prod(at.values()) for at in self._timing.sizes([name], subject.original)
+                ]
+                settings = self._loader, self._pinned, generic, seed, data, timed
                 task = Task(workload, subject, attempt, *settings)
                 self._tasks[workload.key, constants] = task
             self._tasks[as_spelled] = self._tasks[workload.key, constants]

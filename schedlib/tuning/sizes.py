@@ -1,6 +1,7 @@
 """The sizes at which a function with symbolic extents is run."""
 
 import math
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
@@ -14,6 +15,7 @@ from schedlib.analysis.ir import find, prim_funcs, variables
 from schedlib.analysis.tunability import buffers_of, symbols_of
 from schedlib.base.errors import SchedlibError
 from schedlib.graph.rewriter import shape_of
+from schedlib.rules.size_ranges import SizeRange
 from schedlib.tuning.samples import Sizes, check_fits_in_memory, evaluate, shape_at
 from schedlib.tuning.verification import Sample
 
@@ -21,6 +23,7 @@ from schedlib.tuning.verification import Sample
 _SPREAD = (1, 7, 64, 131)
 # Where to time: a lone symbol; else the first extent of a model's input; and any other.
 _TIMED_ALONE, _TIMED_BATCHES, _TIMED = (1, 16, 256), (1, 1, 4), (8, 64, 256)
+_INTO_A_RANGE = 11  # from its least size: more than one tile, and a ragged edge
 _MOST_WORK = 2 * 10**10  # iterations in one timed run, at sizes that nobody asked for
 _MOST_ELEMENTS = 2**24  # in one buffer, at sizes that nobody asked for
 Wanted = Mapping[str, list[int]]  # sizes, by a symbol's name
@@ -71,6 +74,23 @@ def sized_samples(name: str, func: tirx.PrimFunc, wanted: Wanted) -> list[Sample
         if not symbols or is_valid(func, sizes):
             samples.append(Sample(dict(enumerate(choice)), {}))
     return samples
+
+
+def samples_within(func: tirx.PrimFunc, ranges: Iterable[SizeRange]) -> list[Sample]:
+    """So that no range's schedule goes unchecked. Each symbol in turn has the whole size."""
+    symbols = symbols_of(func)
+    choices = [
+        tuple(size if symbol is chosen else 1 for symbol in symbols)
+        for size in (
+            min(sizes.least + _INTO_A_RANGE, sizes.most or sys.maxsize) for sizes in ranges
+        )
+        for chosen in symbols
+    ]
+    return [
+        Sample(dict(enumerate(choice)), {})
+        for choice in dict.fromkeys(choices)
+        if is_valid(func, dict(zip(symbols, choice, strict=True)))
+    ]
 
 
 def model_symbols(mod: ir.IRModule) -> dict[ir.Var, bool]:

@@ -27,7 +27,14 @@ from schedlib.tuning import device
 from schedlib.tuning.budget import Budget
 from schedlib.tuning.builder import Library, Toolchain
 from schedlib.tuning.evidence import MARGIN
-from schedlib.tuning.harness import Harness, build_all, builder_count, find_linker, open_harness
+from schedlib.tuning.harness import (
+    Harness,
+    Job,
+    build_all,
+    builder_count,
+    find_linker,
+    open_harness,
+)
 from schedlib.tuning.racing import race
 from schedlib.tuning.replay import Replay, ReplayWriter
 from schedlib.tuning.runners import Run
@@ -65,7 +72,7 @@ class FinishingBuilder(ms.builder.PyBuilder):
             linker = find_linker(self._cross_compiler, is_foreign)
             toolchain = Toolchain(str(target), linker, self._vector_math, is_foreign, MICRO_KERNELS)
             functions = [func for given in batch for func in given.mod.functions.values()]
-            libraries = build_all(self._pool, toolchain, [(func, []) for func in functions])
+            libraries = build_all(self._pool, toolchain, [Job(func, []) for func in functions])
             for func, library in zip(functions, libraries, strict=True):
                 note = _Note(str(target), str(ir.save_json(original_of(func))))
                 results.append(_artifact(library, note))

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import msgspec
@@ -14,7 +14,9 @@ from schedlib.base.options import GENERIC
 from schedlib.database.records import Record, trace_json
 from schedlib.database.workloads import Workload
 from schedlib.pipeline.outcomes import Loader, Subject
+from schedlib.pipeline.ranges import with_ranges
 from schedlib.rules.recipe import Recipe, ScheduleRun, new_schedule, run_scheduler, sign
+from schedlib.rules.size_ranges import RangeSchedule, StoredRange
 from schedlib.schedules.knobs import Knobs, SearchSpace, Value, Values
 from schedlib.target.resolve import target_key
 from schedlib.tuning.builder import Library
@@ -34,6 +36,7 @@ class Candidate:
     recipe: Recipe
     proposal: Proposal
     space: SearchSpace | None = None  # around its own knobs
+    ranges: Sequence[RangeSchedule] = ()
     move: Move | None = None
     library: Library | None = None
     seconds: float = 0  # of one call, on the scale of this run's other candidates
@@ -54,6 +57,7 @@ class Task:
     generic: bool
     seed: int
     data: str = ""  # a digest of the user's arrays, if they decide how much work it has
+    timed_sizes: Sequence[int] = ()  # products of its symbols
 
     calls: dict[str, int] = field(default_factory=dict)  # of each function that is this task
     pays: bool = False  # If it is another form: whether that is taken until a final says.
@@ -82,6 +86,7 @@ class Task:
         self._search: Search | None = None
         self._proposed: list[Proposal] = []
         self._unlearned: list[tuple[Proposal, float | None]] = []
+        self.default = self.default and self._with_ranges(self.default, {})
         self.baseline = self._baseline()
 
     @property
@@ -116,7 +121,8 @@ class Task:
         changed = {n: value for n, value in record.recipe.knobs.items() if defaults.get(n) != value}
         again = None if self.generic else self._realize(Proposal(record.recipe.knobs))
         space = again.space if again else None
-        return Candidate(self, sch, record.recipe, Proposal(changed), space)
+        ranges = self.work_dir.replay_ranges(record)
+        return Candidate(self, sch, record.recipe, Proposal(changed), space, ranges)
 
     def candidates(self, experience: Experience) -> Iterator[Candidate]:
         """Schedules that no run has measured, likeliest first. It ends if the space does."""
@@ -192,11 +198,15 @@ class Task:
 
     def _baseline(self) -> Candidate:
         if self.default is None:
-            sch, recipe, space = new_schedule(self.workload.func), Recipe(GENERIC), None
-        else:
-            sch, recipe, space = self.default.sch, self.default.recipe, self.default.space
-        recipe = msgspec.structs.replace(recipe, default=True)
-        return self._candidate(sch, recipe, Proposal({}), space)
+            sch = new_schedule(self.workload.func)
+            return self._candidate(sch, Recipe(GENERIC, default=True), Proposal({}), None)
+        run = self.default
+        recipe = msgspec.structs.replace(run.recipe, default=True)
+        return self._candidate(run.sch, recipe, Proposal({}), run.space, run.ranges)
+
+    def _with_ranges(self, run: ScheduleRun, proposed: Values) -> ScheduleRun:
+        """Knobs that a user has pinned are for every size."""
+        return run if self.pinned else with_ranges(run, self.target, proposed, self.timed_sizes)
 
     def _start_search(self) -> Search:
         """It is taught all that has been measured."""
@@ -227,6 +237,7 @@ class Task:
         knobs = Knobs(self.target, self.pinned, proposal.values)
         try:
             attempt = run_scheduler(self.default.scheduler, self.default.func, knobs)
+            attempt = self._with_ranges(attempt, proposal.values)
         except (DoesNotFit, OverLimit, ScheduleError):
             return None  # These knobs are no part of the space.
         except FAULTS as error:
@@ -234,21 +245,31 @@ class Task:
                 raise
             self.errors.append(cause_of(error))
             return None
-        return self._candidate(attempt.sch, attempt.recipe, proposal, attempt.space)
+        return self._candidate(attempt.sch, attempt.recipe, proposal, attempt.space, attempt.ranges)
 
     def _candidate(
-        self, sch: Schedule, recipe: Recipe, proposal: Proposal, space: SearchSpace | None
+        self,
+        sch: Schedule,
+        recipe: Recipe,
+        proposal: Proposal,
+        space: SearchSpace | None,
+        ranges: Sequence[RangeSchedule] = (),
     ) -> Candidate:
         """A trial is named by its steps, since different knobs often come to the same ones."""
         facts = [self.workload.digest, target_key(self.target), self.constants, recipe.schedule]
         facts += [self.data] if self.data else []
+        stored = [
+            StoredRange(own.sizes, own.knobs, json.dumps(trace_json(own.sch.trace)), own.is_static)
+            for own in ranges
+        ]
+        facts += [[str(own.sizes), own.trace] for own in stored]
         text = json.dumps([*facts, trace_json(sch.trace)])
         trial = hashlib.sha256(text.encode()).hexdigest()[:16]
         form = self.subject.form.name if self.subject.form else ""
         recipe = msgspec.structs.replace(recipe, constants=self.constants, provisional=True)
-        names = {"form": form, "workload": self.workload.digest, "trial": trial}
+        names = {"form": form, "workload": self.workload.digest, "trial": trial, "ranges": stored}
         sign(sch, recipe := msgspec.structs.replace(recipe, **names))
-        return Candidate(self, sch, recipe, proposal, space)
+        return Candidate(self, sch, recipe, proposal, space, ranges)
 
 
 def _distance(left: Workload, right: Workload) -> float:

@@ -14,7 +14,7 @@ from schedlib.schedules.program import function_of
 from schedlib.tuning import device
 from schedlib.tuning.budget import Budget
 from schedlib.tuning.contest import Contest, Course
-from schedlib.tuning.harness import PATIENT_SECONDS, Harness
+from schedlib.tuning.harness import PATIENT_SECONDS, Harness, Job
 from schedlib.tuning.racing import Race, race
 from schedlib.tuning.runners import Run
 from schedlib.tuning.task import Candidate
@@ -52,7 +52,8 @@ class Trials:
     def build(self, entries: Iterable[Entry]) -> list[Entry]:
         """Those that build. Each is built while the next is made."""
         entries, to_build = tee(entries)
-        libraries = self.harness.build((function_of(c.sch), c.task.constants) for _, c in to_build)
+        jobs = (Job(function_of(c.sch), c.task.constants, c.ranges) for _, c in to_build)
+        libraries = self.harness.build(jobs)
         built = []
         for (contest, candidate), library in zip(entries, libraries, strict=True):
             if not isinstance(library, CallFailed):

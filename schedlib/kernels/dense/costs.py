@@ -70,11 +70,11 @@ class TileModel:
             step *= chip.conflict_stall
         return self.variant.cycles(step, tile_m * vectors * self._outputs)
 
-    def cycles(self, tile_m: int, tile_n: int, columns: int = 0) -> float:
-        """One matrix, or so many of its columns, edge tiles included."""
+    def cycles(self, tile_m: int, tile_n: int, columns: int = 0, rows: int = 0) -> float:
+        """One matrix, or so many of its columns and rows, edge tiles included."""
         return sum(
             down * across * self.tile_cycles(m, n)
-            for m, down in _pieces(self.view.rows, tile_m)
+            for m, down in _pieces(rows or self.view.rows, tile_m)
             for n, across in _pieces(columns or self.view.columns, tile_n)
         )
 

@@ -230,7 +230,10 @@ class RegisterTiles(CpuRule[Contraction]):
         """Blocking may change the order of the terms, and needs room for the sums to wait in."""
         stage = self.view.stage
         can_reorder = self.model.variant.step_depth == 1 and split_updates(stage.block.body)
-        is_blocked = stage.reduced and stage.spatial and stage.is_static and can_reorder
+        is_bounded = all(
+            axis.is_static or axis is self.model.view.blocked_row for axis in stage.axes
+        )
+        is_blocked = stage.reduced and stage.spatial and is_bounded and can_reorder
         return even_part(self.depth, self.block_k) if is_blocked else self.depth
 
     @cached_property
