@@ -13,14 +13,12 @@ import re
 import warnings
 from collections import Counter
 
-from onnx_node_cases import outcome as ordinary_outcome
-
 if __name__ == "__main__":
     os.environ["TVM_NUM_THREADS"] = "1"  # TVM's workers do not survive a fork.
 
 import numpy as np
 import onnx
-from forked import forked
+from forked import add_log_options, verdicts_of
 from onnx.reference import ReferenceEvaluator
 from onnx_node_cases import all_cases, as_array
 
@@ -161,13 +159,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("pattern", nargs="?", default="")
     parser.add_argument("--each", type=int, default=3)
-    options, counts = parser.parse_args(), Counter()
+    add_log_options(parser)
+    options = parser.parse_args()
     warnings.simplefilter("ignore")
-    cases = chosen(all_cases(), options.each)
-    ordinary_outcome(cases[0])  # Each child then finds everything imported.
-    for case in cases:
-        if re.search(options.pattern, case.name):
-            verdict, why = forked(outcome, case)
-            counts[verdict] += 1
-            print(verdict, case.name, why, sep="\t", flush=True)
-    print(dict(counts))
+    cases = {c.name: c for c in chosen(all_cases(), options.each) if re.search(options.pattern, c.name)}
+    print(dict(Counter(verdicts_of(lambda name: outcome(cases[name]), cases, options).values())))

@@ -1,8 +1,8 @@
 """ONNX's own node tests, run through `from_onnx` and `compile`."""
 
+import argparse
 import os
 import re
-import sys
 import warnings
 from collections import Counter
 from functools import cache
@@ -13,7 +13,7 @@ if __name__ == "__main__":
 import numpy as np
 import onnx
 import tvm
-from forked import forked
+from forked import add_log_options, verdicts_of
 from tvm import relax
 
 import schedlib
@@ -82,12 +82,10 @@ def _leaves(value):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("pattern", nargs="?", default="")
+    add_log_options(parser)
+    options = parser.parse_args()
     warnings.simplefilter("ignore")
-    counts, cases = Counter(), all_cases()
-    outcome(cases[0])  # Each child then finds everything imported.
-    for case in cases:
-        if re.search(sys.argv[1] if sys.argv[1:] else "", case.name):
-            verdict, why = forked(outcome, case)
-            counts[verdict] += 1
-            print(verdict, case.name, why, sep="\t", flush=True)
-    print(dict(counts))
+    cases = {case.name: case for case in all_cases() if re.search(options.pattern, case.name)}
+    print(dict(Counter(verdicts_of(lambda name: outcome(cases[name]), cases, options).values())))

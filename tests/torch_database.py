@@ -1,13 +1,12 @@
 """PyTorch's own operator and module databases, run through `from_torch` or `torch.compile`.
 
-    python tests/torch_database.py [--samples 4] [--seed 0] [--compile] [PATTERN]
+    python tests/torch_database.py [--samples 11] [--seed 0] [--compile] [--log FILE] [PATTERN]
 
 An entry's samples are drawn from all its types and reference inputs, and share one build. Every
 other one has NaN, infinities, a type's ends and ties planted in it.
 """
 
 import argparse
-import gc
 import logging
 import os
 import random
@@ -22,7 +21,7 @@ if __name__ == "__main__":
 
 import numpy as np
 import torch
-from forked import forked
+from forked import add_log_options, verdicts_of
 from torch.utils import _pytree as pytree
 
 import schedlib
@@ -199,6 +198,11 @@ def _verdicts(name, samples, run):
     try:
         results = iter(run(samples))
     except schedlib.SchedlibError as error:
+        if len(samples) > 1 and re.search(r"model: [^(]*$", str(error)):
+            # The operator itself is refused. One more import tells if that holds for all.
+            if (first := _verdicts(name, samples[:1], run))[0][0] == "refused":
+                return first
+            return first + _verdicts(name, samples[1:], run)
         if len(samples) == 1:
             is_failure = re.search("TVM cannot|a bug in", str(error))
             return [("failed" if is_failure else "refused", f"{error} On {samples[0]}")]
@@ -218,7 +222,7 @@ def _verdicts(name, samples, run):
     return verdicts
 
 
-def _error_verdicts(entry, count, run):
+def _error_verdicts(entry, run):
     """What PyTorch refuses must be refused here."""
     if hasattr(entry, "module_cls") or entry.error_inputs_func is None:
         return
@@ -226,7 +230,7 @@ def _error_verdicts(entry, count, run):
     samples = [
         Sample(entry.op, (s.input, *s.args), s.kwargs) for s in given if "out" not in s.kwargs
     ]
-    for sample in samples[: count // 2]:
+    for sample in samples:
         is_dense = all(x.layout == torch.strided for x in sample.tensors)
         if is_dense and isinstance(error := _eager(sample), Exception):
             try:
@@ -243,16 +247,9 @@ def outcome(name, entry, count=4, seed=0, compiles=False):
     An entry is "partly refused" if some are, and "lenient" if it takes what PyTorch refuses.
     """
     run = _by_torch_compile if compiles else _by_from_torch
-    # Most refusals are of the operator itself, and show in an import of one sample.
-    try:
-        for sample in samples_of(entry, 1, seed):
-            schedlib.from_torch(Together([sample]), tuple(sample.tensors))
-    except schedlib.SchedlibError as error:
-        if not compiles and re.search(r"model: [^(]*$|cannot export|in place", str(error)):
-            return "refused", str(error), 0
     if not (samples := samples_of(entry, count, seed)):
         return "no tensors", "", 0
-    verdicts = [*_verdicts(name, samples, run), *_error_verdicts(entry, count, run)]
+    verdicts = [*_verdicts(name, samples, run), *_error_verdicts(entry, run)]
     right = sum(verdict == "right" for verdict, _ in verdicts)
     for kind in ("wrong", "failed", "lenient", "refused"):
         if reasons := [why for verdict, why in verdicts if verdict == kind]:
@@ -264,18 +261,17 @@ def outcome(name, entry, count=4, seed=0, compiles=False):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("pattern", nargs="?", default="")
-    parser.add_argument("--samples", type=int, default=4)
+    parser.add_argument("--samples", type=int, default=len(TYPES) + 1)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--compile", action="store_true")
-    options, counts = parser.parse_args(), Counter()
+    add_log_options(parser)
+    options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable()  # PyTorch logs each error that it raises while it traces.
     database = entries()
-    outcome("logit", database["logit"], 1, 0, options.compile)  # Each child finds all imported.
-    gc.freeze()  # Else it would copy all of their memory.
-    for name, entry in database.items():
-        if re.search(options.pattern, name):
-            verdict = forked(outcome, name, entry, options.samples, options.seed, options.compile)
-            counts[name.startswith("module.") * "modules " + verdict[0]] += 1
-            print(verdict[0], name, *verdict[:0:-1], sep="\t", flush=True)
-    print(dict(counts))
+
+    def check(name):
+        return outcome(name, database[name], options.samples, options.seed, options.compile)
+
+    found = verdicts_of(check, filter(re.compile(options.pattern).search, database), options)
+    print(dict(Counter(n.startswith("module.") * "modules " + found[n] for n in found)))

@@ -1,21 +1,24 @@
 """Random whole PyTorch models, exported with open sizes and run at others, beside eager.
 
-    python tests/torch_programs.py FIRST_SEED COUNT
+    python tests/torch_programs.py [--quick] [--log FILE] FIRST_SEED COUNT
 
 Each step takes a tensor of [batch, length, 8] and gives another, whose length may differ.
 """
 
+import argparse
 import os
 import random
-import sys
 import warnings
 from collections import Counter
+from types import SimpleNamespace
 
 if __name__ == "__main__":
     os.environ["TVM_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"  # for the sake of `fork`
 
 import numpy as np
-from forked import forked
+import tvm
+import tvm_ffi
+from forked import add_log_options, verdicts_of
 from torch_checks import Calls, normal, torch
 
 import schedlib
@@ -129,12 +132,33 @@ def outcome(seed):
     return "right", ""
 
 
+def _share_kernels():
+    """Most of the time is LLVM's. So it builds each distinct kernel once, and optimizes none.
+
+    The virtual machine finds among the global functions a kernel that its library lacks.
+    """
+    build, built = tvm.tirx.build, {}
+
+    def register(mod, target, pipeline):
+        plain = tvm.target.Target({**target.export(), "opt-level": 0})
+        for name, func in mod.functions_items():
+            func = func.with_attr("global_symbol", "kernel")
+            if (key := tvm_ffi.structural_hash(func)) not in built:
+                built[key] = build(func, plain, pipeline)["kernel"]
+            tvm.register_global_func(name.name_hint, built[key], override=True)
+
+    tvm.relax.vm_build.tvm = SimpleNamespace(**vars(tvm) | {"tirx": SimpleNamespace(build=register)})
+
+
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("first", type=int)
+    parser.add_argument("count", type=int)
+    parser.add_argument("--quick", action="store_true", help=_share_kernels.__doc__)
+    add_log_options(parser)
+    options = parser.parse_args()
     warnings.simplefilter("ignore")
-    counts, (first, count) = Counter(), map(int, sys.argv[1:])
-    outcome(0)  # Each child then finds everything imported.
-    for seed in range(first, first + count):
-        verdict, why = forked(outcome, seed)
-        counts[verdict] += 1
-        print(verdict, seed, why, sep="\t", flush=True)
-    print(dict(counts))
+    if options.quick:
+        _share_kernels()
+    seeds = range(options.first, options.first + options.count)
+    print(dict(Counter(verdicts_of(outcome, seeds, options).values())))
