@@ -34,8 +34,8 @@ TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float32: 2e-4, to
 MOST_ELEMENTS, MOST_DRAWN = 20_000, 150
 # Their results are memory that nothing has written.
 UNDEFINED = re.compile(r"(new_)?empty.*|resize_(as_)?")
-# These need sorted edges.
-UNPLANTED = ("searchsorted", "bucketize")
+# The first two need sorted edges. PyTorch's own `lcm` ends the process on a type's least value.
+UNPLANTED = ("searchsorted", "bucketize", "lcm")
 # Of equal values, these may give the place of any.
 TIED = ("topk", "sort", "kthvalue", "median", "nanmedian", "mode")
 
@@ -110,7 +110,7 @@ def _candidates(entry, dtype):
 
 
 def _hostile(sample, dtype, chance):
-    """Indices, masks and a convolution's weights are left as they are."""
+    """Indices, masks and a transposed convolution's weights are left as they are."""
 
     def planted(x):
         if dtype == torch.bool or x.dtype != dtype or (spares_others and x is not first):
@@ -124,7 +124,7 @@ def _hostile(sample, dtype, chance):
             x.view(-1)[place] = chance.choice(values)
         return x
 
-    spares_others = dtype == torch.int64 or "conv" in str(sample.function)
+    spares_others = dtype == torch.int64 or "conv_transpose" in str(sample.function)
     first = next(iter(sample.tensors), None)
     return sample.on(map(planted, sample.tensors))
 
@@ -142,7 +142,7 @@ def samples_of(entry, count, seed):
         if len(found) == count or not pools[dtype]:
             continue
         sample = chance.choice(pools[dtype])
-        if any(x.layout != torch.strided for x in sample.tensors):
+        if any(x.layout != torch.strided or x.dtype not in TYPES for x in sample.tensors):
             continue
         sample = (
             _hostile(sample, dtype, chance) if turn % 2 and entry.name not in UNPLANTED else sample
@@ -179,11 +179,11 @@ def _by_torch_compile(samples):
     return _tensors(torch.compile(Together(samples), backend=backend)(*tensors))
 
 
-def _difference(got, want, exact, tolerance):
+def _difference(got, want, exact, tolerance, steps):
     """`exact` is PyTorch's result in float64, which is right too."""
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return f"{got.dtype}{list(got.shape)} for {want.dtype}{list(want.shape)}"
-    agrees = got == want
+    agrees = (got.int() - want).abs() <= steps if got.dtype == torch.uint8 else got == want
     if got.is_floating_point():
         got, tolerance = got.double(), max(tolerance, TOLERANCES[got.dtype])
         for right in (want.double(), exact.to(want.dtype).double()):
@@ -216,7 +216,10 @@ def _verdicts(name, samples, run):
         )
         exact = wanted if isinstance(exact, Exception) else exact
         tolerance = max([TOLERANCES.get(x.dtype, 0) for x in sample.tensors], default=0)
-        faults = [_difference(next(results), *pair, tolerance) for pair in zip(wanted, exact)]
+        steps = int("bilinear" in name)  # PyTorch's own tests allow resized bytes as much.
+        faults = [
+            _difference(next(results), *pair, tolerance, steps) for pair in zip(wanted, exact)
+        ]
         fault = next(filter(None, faults[:1] if name.split(".")[0] in TIED else faults), "")
         verdicts.append(("wrong", f"{fault} on {sample}") if fault else ("right", ""))
     return verdicts

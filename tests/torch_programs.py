@@ -22,6 +22,8 @@ from forked import add_log_options, verdicts_of
 from torch_checks import Calls, normal, torch
 
 import schedlib
+from schedlib import pipeline
+from schedlib.pipeline import fallbacks
 
 F, W, FILTERS = torch.nn.functional, normal(8, 8) / 3, normal(8, 8, 3, 3) / 8
 
@@ -132,22 +134,34 @@ def outcome(seed):
     return "right", ""
 
 
+def _once(function, key):
+    """With each result kept, under the structure of what `key` gives for the arguments."""
+    results = {}
+
+    def kept(*arguments):
+        if (known := tvm_ffi.structural_hash(key(*arguments))) not in results:
+            results[known] = function(*arguments)
+        return results[known]
+
+    return kept
+
+
 def _share_kernels():
-    """Most of the time is LLVM's. So it builds each distinct kernel once, and optimizes none.
+    """Schedule and build each distinct kernel once, and without LLVM's optimizations."""
+    pipeline.by_default = _once(pipeline.by_default, lambda s, *_: [s.func, s.constants])
+    fallbacks.finish = _once(fallbacks.finish, lambda func, _, *others: [func, *others])
+    build = _once(tvm.tirx.build, lambda func, _: func)
 
-    The virtual machine finds among the global functions a kernel that its library lacks.
-    """
-    build, built = tvm.tirx.build, {}
-
-    def register(mod, target, pipeline):
+    def register(mod, target, **_):
+        """The virtual machine looks among the global functions for what its library lacks."""
         plain = tvm.target.Target({**target.export(), "opt-level": 0})
         for name, func in mod.functions_items():
-            func = func.with_attr("global_symbol", "kernel")
-            if (key := tvm_ffi.structural_hash(func)) not in built:
-                built[key] = build(func, plain, pipeline)["kernel"]
-            tvm.register_global_func(name.name_hint, built[key], override=True)
+            kernel = build(func.with_attr("global_symbol", "kernel"), plain)["kernel"]
+            tvm.register_global_func(name.name_hint, kernel, override=True)
 
-    tvm.relax.vm_build.tvm = SimpleNamespace(**vars(tvm) | {"tirx": SimpleNamespace(build=register)})
+    tvm.relax.vm_build.tvm = SimpleNamespace(
+        **vars(tvm) | {"tirx": SimpleNamespace(build=register)}
+    )
 
 
 if __name__ == "__main__":

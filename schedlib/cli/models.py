@@ -21,6 +21,7 @@ from schedlib.base.environment import thread_count
 from schedlib.base.errors import SchedlibError, summarize
 from schedlib.base.terminal import step, without_idle_warnings
 from schedlib.base.text import format_seconds, printable
+from schedlib.cli.layers import onnx_layers, pytorchs_layers
 from schedlib.cli.timing import speed_ratio, time_in_turns
 from schedlib.frontends.onnx import OnnxModel, load_onnx
 from schedlib.frontends.onnx.commands import parse_shape
@@ -30,6 +31,7 @@ from schedlib.profiling.runs import Runs, device_here
 from schedlib.quantization import QConfig
 from schedlib.runtime.threads import checked_count, run_on
 from schedlib.target.resolve import is_cpu, missing_here, target_config
+from schedlib.tuning.model_checks import Unexpected
 
 DEFAULT_WORK_DIR = "work_dirs/default"
 _AGREEMENT = 1e-3
@@ -221,7 +223,13 @@ def _verify(
             _pytorch(model, inputs) if source == "PyTorch" else _onnx_runtime(model, inputs, False)
         )
         settings |= {"inputs": [*inputs.values()], "expected": run(), "sizes": {}} if run else {}
-    report = schedlib.verify(mod, options.target, work_dir=work_dir, **settings)
+    try:
+        report = schedlib.verify(mod, options.target, work_dir=work_dir, **settings)
+    except Unexpected:  # With each of the source's layers as an output, the error names the first.
+        with_every_layer = pytorchs_layers if source == "PyTorch" else onnx_layers
+        layered, settings["expected"] = with_every_layer(model.path, inputs)
+        schedlib.verify(layered, options.target, **settings)
+        raise
     count = sum(row.reason.endswith("verified") for row in report)
     whole = f", and the model against {source}" if "expected" in settings else ""
     print(f"Verified {count} of {len(report)} functions against their originals{whole}")

@@ -41,10 +41,9 @@ def prepare(mod: ir.IRModule, target: Target, precision: str = "float32") -> ir.
 
 
 def legalize(mod: ir.IRModule, target: Target) -> ir.IRModule:
-    """One function for each operator: TVM's own, except for three where that is wrong."""
+    """One function for each operator: TVM's own, once attention has a key for each head."""
     with target, _lowering():
-        mod = _rewritten(_with_keys_shared(in_dataflow(mod)), lower_norms, sum_in_float32)
-        return _legalized(_decomposed(mod))
+        return _legalized(_decomposed(_with_keys_shared(mod)))
 
 
 def in_dataflow(mod: ir.IRModule) -> ir.IRModule:

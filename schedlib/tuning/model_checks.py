@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from tvm import ir, relax
 
 from schedlib import graph
 from schedlib.analysis.ir import find, op_name
+from schedlib.base import signature
 from schedlib.base.errors import SchedlibError, SchedlibWarning
 from schedlib.graph.integers.values import BYTES, type_of
 from schedlib.graph.rewriter import Graph, rewrite_graph, shape_of
@@ -17,6 +18,7 @@ from schedlib.pipeline import Pipeline
 from schedlib.target.resolve import resolve_target
 from schedlib.tuning import device
 from schedlib.tuning.builder import Library, export
+from schedlib.tuning.definitions import by_definition
 from schedlib.tuning.given import checked_inputs
 from schedlib.tuning.harness import PATIENT_SECONDS, Harness
 from schedlib.tuning.region_checks import made_up_runs, plain_runner
@@ -29,6 +31,10 @@ from schedlib.tuning.workers import CallFailed
 # Shares of the largest output. With few bits, one value that is rounded the other way spreads.
 _TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.1
 _TIED_SHARE = 0.01  # of integer results, such as an argmax's, which a near tie may turn
+
+
+class Unexpected(SchedlibError):
+    """A model does not give the outputs that were given."""
 
 
 @dataclass
@@ -60,17 +66,11 @@ class ModelCheck:
             outputs = _checked_outputs(expected, reference)
             case = _case([*arrays.values()], outputs, self._tolerance)
             if mistake := self._mistake(library, Reference([case])):
-                blame = " The module itself does, so look at how it was made." if reference else ""
-                raise SchedlibError(f"The model differs from what is expected: {mistake}.{blame}")
+                raise _unexpected(main, case, reference, mistake)
 
     def _first_wrong_layer(self, mod: ir.IRModule, inputs: list[list[Any]]) -> str:
         """By halving: each try builds the model as far as one layer."""
-        layers = [
-            binding
-            for block in mod["main"].body.blocks
-            for binding in block.bindings
-            if isinstance(binding.value, ir.Call) and shape_of(binding.var) is not None
-        ]
+        layers = _layers(mod["main"])
         low, high = 0, len(layers)
         while low < high:
             middle = (low + high) // 2
@@ -79,11 +79,7 @@ class ModelCheck:
                 high = middle
             else:
                 low = middle + 1
-        if low == len(layers):
-            return "its outputs"
-        call = layers[low].value
-        name = next((callee.name_hint for callee in find(call, ir.GlobalVar)), op_name(call))
-        return f"layer {low + 1} of {len(layers)}, {layers[low].var.name} = {name}"
+        return _described(layers, low) if low < len(layers) else "its outputs"
 
     def _library(self, pipeline: Pipeline) -> Library:
         with warnings.catch_warnings():
@@ -102,11 +98,74 @@ class ModelCheck:
             return str(failure)
 
 
+def _layers(main: relax.Function) -> list[relax.Binding]:
+    return [
+        binding
+        for block in main.body.blocks
+        for binding in block.bindings
+        if isinstance(binding.value, ir.Call) and shape_of(binding.var) is not None
+    ]
+
+
+def _described(layers: list[relax.Binding], position: int) -> str:
+    call = layers[position].value
+    name = next((callee.name_hint for callee in find(call, ir.GlobalVar)), op_name(call))
+    return f"layer {position + 1} of {len(layers)}, {layers[position].var.name} = {name}"
+
+
+def _unexpected(
+    main: relax.Function, case: Case, reference: Reference | None, mistake: str
+) -> Unexpected:
+    """Of the outputs that differ, it names the one that is computed first."""
+    own = reference.cases[0].answers if reference else {}
+    wrong = [i for i in own if not case.answers[i].accepts(own[i].values).all()]
+    if not wrong:
+        return Unexpected(f"The model differs from what is expected: {mistake}.")
+    layers = _layers(main)
+    ends = _last_layers(main, layers)
+    first = min(wrong, key=ends.__getitem__)
+    names = main.attrs.get(signature.OUTPUT_NAMES, [])
+    place = f"output {str(names[first])!r}" if len(names) == len(own) else f"output {first}"
+    place += f", from {_described(layers, ends[first])}" if ends[first] >= 0 else ""
+    mistakes = replace(case, answers={first: case.answers[first]}).mistake(lambda i: own[i].values)
+    return Unexpected(
+        f"The model differs from what is expected, first at {place}: {mistakes}. "
+        "The module itself does, so look at how it was made."
+    )
+
+
+def _last_layers(main: relax.Function, layers: list[relax.Binding]) -> list[int]:
+    """For each output, the position of the layer that ends it, or -1 if it has none."""
+    positions = {layer.var: position for position, layer in enumerate(layers)}
+    values = {binding.var: binding.value for binding in find(main.body, relax.Binding)}
+
+    def last(value: ir.Expr) -> int:
+        if value in positions:
+            return positions[value]
+        return max(map(last, find(values.get(value, []), ir.Var)), default=-1)
+
+    def ends(value: ir.Expr) -> list[int]:
+        if not isinstance(value.ty, relax.TupleType):
+            return [last(value)]
+        source = values.get(value, value)
+        if isinstance(source, ir.Tuple):
+            return [end for field in source.fields for end in ends(field)]
+        is_alias = value in values and isinstance(source, ir.Var)
+        return ends(source) if is_alias else [last(value)] * _count(value.ty)
+
+    return ends(main.body.body)
+
+
+def _count(ty: ir.Type) -> int:
+    return sum(map(_count, ty.fields)) if isinstance(ty, relax.TupleType) else 1
+
+
 def _model_reference(
     serialized: str, inputs: list[list[Any]] | None, wanted: Wanted, tolerance: float
 ) -> Reference:
     """Called in a worker."""
-    mod = graph.legalize(ir.load_json(serialized), resolve_target("llvm"))
+    mod = rewrite_graph(graph.in_dataflow(ir.load_json(serialized)), by_definition)
+    mod = graph.legalize(mod, resolve_target("llvm"))
     run = plain_runner(mod)
     if inputs is None:
         runs = made_up_runs(mod, run, model_symbols(mod), wanted, usual=1)

@@ -144,3 +144,39 @@ def test_an_extent_that_is_spelled_in_two_ways():
         return joined[1:] - joined[:-1]
 
     check(function, normal(6, 3), normal(1, 3), axes={0: Dim.AUTO})
+
+
+@pytest.mark.parametrize("align_corners", [False, True])
+def test_a_linear_resize_keeps_an_infinity(align_corners):
+    x = normal(1, 2, 5, 6)
+    x[0, 0, 2, 3], x[0, 1, 1, 1], x[0, 1, 1, 2] = inf, 3e38, -3e38
+
+    def function(x):
+        images = [(x[..., 3], "linear"), (x, "bilinear"), (x[:, None], "trilinear")]
+        return [F.interpolate(y, 8, None, mode, align_corners) for y, mode in images]
+
+    check(function, x)
+
+
+def test_margin_losses_pass_over_nan():
+    labels = torch.tensor([[3, 0, -1, 1, 1, 1], [1, -1, 0, 0, 0, 0], [2, 2, 4, 5, -1, 0], [-1] * 6])
+
+    def function(x):
+        rows = [F.multilabel_margin_loss(y, z, reduction="none") for y, z in zip(x, labels)]
+        return *rows, F.multi_margin_loss(x, labels[:, 0].abs(), 2, reduction="none")
+
+    check(function, ROWS)
+
+
+def test_a_branch_on_a_size_of_one_is_guarded_only_where_it_matters():
+    axes = {0: Dim.AUTO, 1: Dim.AUTO}
+    shortcut = lambda x: x.cumsum(1) if x.shape[1] > 1 else x + 0
+    check(shortcut, normal(3, 4), normal(3, 1), normal(1, 1), axes=axes)
+    for function, right, refused in [
+        (lambda x: x * 2 if x.shape[1] > 1 else x * 3, (1, 2), (2, 1)),
+        (lambda x: x * 3 if x.numel() == 1 else x * 2, (2, 1), (1, 1)),
+        (lambda x: x.sum(0) + (1 if x.shape[0] == 0 else 0), (1, 1), (0, 2)),
+    ]:
+        model = check(function, torch.zeros(3, 4), normal(*right), axes=axes)
+        with pytest.raises(schedlib.SchedlibError, match="!= [01]"):
+            model(normal(*refused))

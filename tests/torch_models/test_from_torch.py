@@ -236,6 +236,17 @@ def test_the_commands_take_a_pt2_file(tmp_path, monkeypatch, capsys):
     assert "must be 3" in capsys.readouterr().err
 
 
+def test_verify_names_the_first_layer_that_was_imported_wrongly(tmp_path, monkeypatch, capsys):
+    from schedlib.frontends.torch.table import converts
+
+    monkeypatch.chdir(tmp_path)
+    layers = nn.Sequential(nn.Linear(3, 5), nn.ReLU(inplace=True), nn.Tanh(), nn.Linear(5, 2))
+    torch.export.save(torch.export.export(layers, (normal(2, 3),)), "m.pt2")
+    monkeypatch.setitem(converts, "tanh", lambda emit, x: x)
+    assert main(["compile", "m.pt2", "--verify"]) == 1
+    assert "first at output '2.tanh'" in capsys.readouterr().err
+
+
 def tokens(batch, length):
     mask = torch.ones(batch, length, dtype=torch.long)
     mask[1:, : length // 3] = 0

@@ -1,6 +1,7 @@
 """`verify` on a model as a whole, where no one function or form is at fault."""
 
 import numpy as np
+import onnx
 import pytest
 from onnx_models import Net, cnn, reference, statically_quantized, transformer
 from support import matmul, random_array, relax_model
@@ -8,7 +9,9 @@ from tvm import relax
 
 import schedlib
 from schedlib import SchedlibError
-from schedlib.graph import folding
+from schedlib.cli import main
+from schedlib.frontends.onnx import converters
+from schedlib.graph import folding, norms
 
 RNG = np.random.default_rng(0)
 
@@ -29,11 +32,45 @@ def test_a_fault_in_prepare_is_found_and_its_layer_named(monkeypatch):
         schedlib.verify(relax_model(layers, np.zeros((3, 8), "float32")))
 
 
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:Some functions will be slow")
+def test_the_reference_shares_no_norm_with_prepare(monkeypatch):
+    nn, x, scale = relax.op.nn, random_array(RNG, (2, 4, 4)) + 1000, random_array(RNG, (4,)) * 5
+
+    def layers(x, scale, halves):
+        results = nn.layer_norm(x, scale, scale, [-1]), nn.rms_norm(x, scale, [-1])
+        results += (
+            nn.group_norm(x, scale, scale, 2, 1, [2]),
+            nn.instance_norm(x, scale, scale, 1, [2]),
+        )
+        top = relax.op.topk(relax.op.astype(scale, "bfloat16"), 2)[0]
+        return relax.Tuple([*results, relax.op.mean(halves), relax.op.cumsum(halves, 0), top])
+
+    inputs = [x, scale, np.ones(5000, "float16")]
+    schedlib.verify(relax_model(layers, *inputs), inputs=inputs)
+    normalized = norms._normalized
+    monkeypatch.setattr(norms, "_normalized", lambda *given, **named: -normalized(*given, **named))
+    with pytest.raises(SchedlibError, match=r"first at layer 1 of 1, \w+ = nn.rms_norm"):
+        schedlib.verify(relax_model(lambda x, scale: nn.rms_norm(x, scale, [-1]), x, scale))
+
+
+@pytest.mark.long
+def test_the_command_names_the_first_layer_that_was_imported_wrongly(monkeypatch, tmp_path, capsys):
+    n = Net(3, 8)
+    faulty = n("Tanh", n("Relu", "x"))
+    onnx.save(n.model(n("MatMul", n("Exp", faulty), n.weight(8, 5))), path := tmp_path / "m.onnx")
+    monkeypatch.setitem(converters._DOMAINS[""], "Tanh", lambda node: relax.op.sin(node.values[0]))
+    assert main(["compile", str(path), "-o", str(tmp_path / "m.so"), "--verify"]) == 1
+    assert f"first at output {faulty!r}, from layer 2 of 4" in capsys.readouterr().err
+
+
 def test_the_source_frameworks_outputs():
     model, x = small()
     mod, (y,) = schedlib.from_onnx(model), reference(model, x)
     assert [row.reason for row in schedlib.verify(mod, inputs=[x], expected=[y])] == ["verified"]
-    with pytest.raises(SchedlibError, match="differs from what is expected.*The module itself"):
+    with pytest.raises(
+        SchedlibError, match="expected, first at output .* = nn.relu.*module itself"
+    ):
         schedlib.verify(mod, inputs={"x": x}, expected=y + 0.01)
 
 

@@ -28,16 +28,19 @@ def floor_divide(emit: Emitter, x: ir.Expr, y: ir.Expr) -> ir.Expr:
     return op.where(op.equal(y, zero), x / y, whole)
 
 
-def integer_power(emit: Emitter, base: ir.Expr, exponent: ir.Expr) -> ir.Expr:
-    """By squaring, since a double holds only 53 bits. A negative power is 0, 1 or -1."""
+def integer_power(emit: Emitter, base: ir.Expr, exponent: ir.Expr, bits: int = 6) -> ir.Expr:
+    """By squaring for so many `bits` of the exponent, since a double would lose digits.
+
+    A negative power is 0, 1 or -1.
+    """
     real = op.power(op.astype(base, "float64"), op.astype(exponent, "float64"))
     if "float" in type_of(exponent):
         return op.astype(real, type_of(base))
     result, square, count = op.ones_like(base), base, op.astype(exponent, "int64")
-    for bit in range(6):
+    for bit in range(bits):
         is_set = op.not_equal(op.bitwise_and(count, number(1 << bit, "int64")), number(0, "int64"))
         result, square = op.where(is_set, result * square, result), square * square
-    is_usual = op.equal(op.right_shift(count, number(6, "int64")), number(0, "int64"))
+    is_usual = op.equal(op.right_shift(count, number(bits, "int64")), number(0, "int64"))
     return op.where(is_usual, result, op.astype(real, type_of(base)))
 
 

@@ -7,10 +7,13 @@ from tvm import ir
 from tvm.relax import op
 
 from schedlib.frontends.emitter import Emitter, dims, number, type_of
+from schedlib.frontends.operators.reductions import reduce
 
 
 def moments(emit: Emitter, x: ir.Expr, axes: Sequence[int], square: Any = op.square) -> list[Any]:
     """The mean, the input less its mean, and the variance. PyTorch spells `square` as a product."""
+    if any(emit.extents.equal(dims(x)[axis], 0) for axis in axes):
+        return [mean := reduce(emit, "mean", x, [d % x.ty.ndim for d in axes], True), x, mean]
     mean = emit(op.mean(x, list(axes), keepdims=True))
     centred = emit.builder.emit(x - mean)
     return [mean, centred, emit(op.mean(square(centred), list(axes), keepdims=True))]

@@ -123,13 +123,16 @@ def average_pool(emit: Emitter, x: ir.Expr, windows: list[Window], counts_pads: 
         return _by_tvm(emit, "avg", x, windows, counts_pads)
     if counts_pads and any(w.ceil_mode for w in dilated):
         raise SchedlibError("runtimes disagree on dilations with ceil_mode and count_include_pad")
+    return _means(emit, x, windows, counts_pads)
 
+
+def _means(emit: Emitter, x: ir.Expr, windows: list[Window], counts_pads: bool) -> ir.Expr:
     def mean(index: list[Any], sums: Any, starts: list[Any], ends: list[Any]) -> Any:
         count = 1
         for w, place, start, end in zip(windows, index[-len(windows) :], starts, ends, strict=True):
             taps = (w.source(place, tap) for tap in range(w.size))
             count *= sum(tirx.all(at >= start, at < end).astype("int64") for at in taps)
-        return sums(*index) / tirx.max(count, expression(1)).astype(type_of(x))
+        return tirx.div(sums(*index), tirx.max(count, expression(1)).astype(type_of(x)))
 
     sums = _sums(emit, x, windows, lambda value: value)
     starts = [0 if counts_pads else w.before for w in windows]
@@ -152,6 +155,8 @@ def overhung_average_pool(
     extra = [new.after - old.after for new, old in zip(whole, windows, strict=True)]
     if not counts_pads or not any(extra):
         return mean
+    if "float" not in type_of(x):
+        return _means(emit, x, windows, counts_pads)
     factors = [
         np.append(np.ones(w.places - 1), w.size / (w.size - more))
         for w, more in zip(windows, extra, strict=True)

@@ -33,25 +33,32 @@ class Filter:
     extrapolation: float = 0
     skips_zeros: bool = False  # so that an infinity stays within the filter's reach
     is_legacy: bool = False  # Before ONNX's opset 11, only images are left to TVM.
+    real: str = "float32"  # of places and weights
 
     def centre(self, stretch: Stretch, place: Any, old: Any, new: Any) -> Any:
         """Where an output lies in the input. As in ONNX Runtime, float32 decides the ties."""
-        x, old, new = (value.astype("float32") for value in (place, old, new))
-        scale = _ratio(stretch, old, new)
+        x, old, new = (value.astype(self.real) for value in (place, old, new))
+        scale = self.ratio(stretch, old, new)
         if self.transform == "asymmetric":
             return x / scale
         if self.transform == "tf_half_pixel_for_nn":
             return (x + 0.5) / scale
         if self.transform == "align_corners":
-            return x * (old - 1) / tirx.max(new - 1, _real(1))
+            return x * (old - 1) / tirx.max(new - 1, self.number(1))
         if self.transform == "tf_crop_and_resize":
-            start, end = map(_real, stretch.region)
-            spread = start * (old - 1) + x * (end - start) * (old - 1) / tirx.max(new - 1, _real(1))
+            start, end = map(self.number, stretch.region)
+            spread = start * (old - 1) + x * (end - start) * (old - 1) / tirx.max(
+                new - 1, self.number(1)
+            )
             return tirx.Select(new > 1, spread, (start + end) * (old - 1) * 0.5)
         centre = (x + 0.5) / scale - 0.5
         if self.transform == "half_pixel_symmetric":
             return centre + (old - new / scale) * 0.5
-        return centre if self.transform == "half_pixel" else tirx.Select(new > 1, centre, _real(0))
+        return (
+            centre
+            if self.transform == "half_pixel"
+            else tirx.Select(new > 1, centre, self.number(0))
+        )
 
     def nearest(self, centre: Any) -> Any:
         shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(self.rounding, 0.0)
@@ -61,17 +68,17 @@ class Filter:
     def weight(self, distance: Any) -> Any:
         d, a = tirx.abs(distance), self.cubic
         if self.mode == "linear":
-            return tirx.max(1 - d, _real(0))
+            return tirx.max(1 - d, self.number(0))
         near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
-        return tirx.Select(d <= 1, near, tirx.Select(d < 2, far, _real(0)))
+        return tirx.Select(d <= 1, near, tirx.Select(d < 2, far, self.number(0)))
 
+    def number(self, value: float) -> Any:
+        return tirx.const(value, self.real)
 
-def _real(value: float) -> Any:
-    return tirx.const(value, "float32")
-
-
-def _ratio(stretch: Stretch, old: Any, new: Any) -> Any:
-    return _real(stretch.scale) if stretch.scale else new.astype("float32") / old.astype("float32")
+    def ratio(self, stretch: Stretch, old: Any, new: Any) -> Any:
+        if stretch.scale:
+            return self.number(stretch.scale)
+        return new.astype(self.real) / old.astype(self.real)
 
 
 def scaled(emit: Emitter, axis: int, extent: Extent, scale: float) -> Stretch:
@@ -80,7 +87,7 @@ def scaled(emit: Emitter, axis: int, extent: Extent, scale: float) -> Stretch:
     if scale % 1 == 0:
         return Stretch(axis, emit.extents.simplify(extent * int(scale)), None)
     if isinstance(extent, int):
-        size = int(_real(extent * scale).value)
+        size = int(tirx.const(extent * scale, "float32").value)
         return Stretch(axis, size, None if math.isclose(size, extent * scale) else scale)
     ratio = Fraction(scale).limit_denominator(1000)
     return Stretch(axis, extent * ratio.numerator // ratio.denominator, scale)
@@ -183,10 +190,14 @@ def _blended(emit: Emitter, method: Filter, stretch: Stretch, data: Any) -> Any:
 
     def weight(index: list[Any], first: Any, sizes: list[Any]) -> Any:
         place, centre = first(index[0]) + index[1], method.centre(stretch, index[0], *sizes)
-        zoom = tirx.min(_ratio(stretch, *sizes), _real(1)) if method.antialias else _real(1)
-        value = method.weight((place.astype("float32") - centre) * zoom)
+        zoom = (
+            tirx.min(method.ratio(stretch, *sizes), method.number(1))
+            if method.antialias
+            else method.number(1)
+        )
+        value = method.weight((place.astype(method.real) - centre) * zoom)
         counts = tirx.all(place >= 0, place < sizes[0])
-        return tirx.Select(counts, value, _real(0)) if method.excludes_outside else value
+        return tirx.Select(counts, value, method.number(0)) if method.excludes_outside else value
 
     def element(place: Any, read: Any, first: Any, weights: Any) -> Any:
         tap = te.reduce_axis((0, weights.shape[1]), "tap")
@@ -206,7 +217,7 @@ def _extrapolated(
         centre = method.centre(stretch, place, *sizes)
         is_inside = tirx.all(centre >= 0, centre <= (sizes[0] - 1).astype("float32"))
         return tirx.Select(
-            is_inside, read(place), _real(method.extrapolation).astype(type_of(data))
+            is_inside, read(place), method.number(method.extrapolation).astype(type_of(data))
         )
 
     return _along(emit, stretch, data, element, [extent, stretch.size])

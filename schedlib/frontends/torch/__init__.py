@@ -31,4 +31,4 @@ def from_torch(
     from schedlib.frontends.torch.programs import as_program
 
     with step("importing"):
-        return import_program(as_program(model, example, dynamic_shapes), shapes or {})
+        return import_program(as_program(model, example, dynamic_shapes), shapes or {}, model)

@@ -4,6 +4,7 @@ import math
 from functools import partial, reduce
 from typing import Any
 
+import numpy as np
 from tvm import ir, tirx
 from tvm.relax import op
 
@@ -13,6 +14,7 @@ from schedlib.frontends.extents import is_fixed, is_size, product
 from schedlib.frontends.operators import reductions
 from schedlib.frontends.operators.arithmetic import floor_divide, integer_power, remainder, shift
 from schedlib.frontends.torch.table import Call, converts, is_tensor
+from schedlib.graph.rewriter import constant
 
 _UNARY = {"neg": op.negative, "relu": op.nn.relu, "silu": op.nn.silu}
 _COMPARISONS = {"eq": op.equal, "ne": op.not_equal, "lt": op.less, "le": op.less_equal}
@@ -36,6 +38,8 @@ for _name in ("and", "or", "xor"):
 def _unary(emit: Call, x: Any) -> ir.Expr:
     if emit.name == "sign" and emit.dtype in ("uint8", "bool"):  # TVM's needs a -1.
         return emit.cast(x, "bool")
+    if emit.name == "neg" and emit.dtype == "uint8":  # So does this.
+        return emit.tensor(0) - x
     return (_UNARY.get(emit.name) or getattr(op, emit.name))(emit.operand(x))
 
 
@@ -141,7 +145,7 @@ def _divide(emit: Call, x: Any, y: Any, rounding_mode: str | None = None) -> ir.
     return op.trunc(x / y) if rounding_mode and "float" in emit.dtype else x / y
 
 
-@converts("remainder.Tensor remainder.Scalar")
+@converts("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor")
 def _remainder(emit: Call, x: Any, y: Any) -> ir.Expr:
     return remainder(emit, emit.operand(x), emit.operand(y))
 
@@ -152,7 +156,9 @@ def _power(emit: Call, x: Any, exponent: Any) -> ir.Expr:
     if isinstance(exponent, int | float) and exponent in range(1, most):
         return reduce(lambda a, b: emit(op.multiply(a, b)), [x] * int(exponent))
     if "float" not in emit.dtype:
-        return integer_power(emit, x, emit.tensor(exponent))
+        known = constant(exponent := emit.tensor(exponent))
+        most = np.iinfo(emit.dtype).max if known is None else known.max(initial=63)
+        return integer_power(emit, x, exponent, int(most).bit_length())
     if isinstance(exponent, float) and abs(exponent) == 0.5:
         return op.sqrt(x) if exponent > 0 else op.rsqrt(x)
     return op.power(x, emit.operand(exponent))

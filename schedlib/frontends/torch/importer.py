@@ -22,6 +22,7 @@ from schedlib.base.errors import FAULTS, SchedlibError
 from schedlib.frontends.emitter import dims, has_shape, reason_for
 from schedlib.frontends.extents import Extents, is_size
 from schedlib.frontends.torch import arithmetic, layers, movement, searches  # noqa: F401
+from schedlib.frontends.torch.branches import missed_guards
 from schedlib.frontends.torch.guards import condition, guards_of
 from schedlib.frontends.torch.programs import can_decompose, decomposed
 from schedlib.frontends.torch.sizes import SYMBOLIC, Sizes
@@ -42,9 +43,9 @@ _MOST_ROUNDS = 4
 _MOST_GROWTH = 2**16  # elements that folding may add to the constants, for one operator
 
 
-def import_program(program: ExportedProgram, shapes: Mapping[str, Any]) -> ir.IRModule:
+def import_program(program: ExportedProgram, shapes: Mapping[str, Any], source: Any) -> ir.IRModule:
     """Decomposing traces the whole model again, so it is left out where nothing needs it."""
-    guards = guards_of(program)  # Decomposing drops those that were read from a file.
+    traced, guards = program, guards_of(program)  # Decomposing drops those read from a file.
     if not all(map(_is_ready, program.graph.nodes)):
         program = _in_known_operators(program)
     specs = program.graph_signature.output_specs
@@ -53,6 +54,8 @@ def import_program(program: ExportedProgram, shapes: Mapping[str, Any]) -> ir.IR
             f"The model changes {', '.join(changed[:3])} in place, and a compiled one keeps no "
             "state. Call eval() first, and leave the inputs as they are."
         )
+    if isinstance(source, torch.nn.Module) and not isinstance(source, fx.GraphModule):
+        guards += missed_guards(source, traced)
     return _Importer(program, shapes).module([*guards, *guards_of(program)])
 
 

@@ -17,6 +17,7 @@ from schedlib.frontends.operators.norms import by_channel, standardized
 from schedlib.frontends.operators.resize import Filter, Stretch, filtered
 from schedlib.frontends.torch.arithmetic import matmul
 from schedlib.frontends.torch.table import Call, converts
+from schedlib.graph.rewriter import constant
 
 
 @converts("dropout feature_dropout alpha_dropout")
@@ -103,6 +104,8 @@ def _convolution(emit: Call, x: Any, weight: Any, bias: Any, *settings: Any) -> 
     options = {"strides": strides, "padding": padding, "dilation": dilation, "groups": groups}
     name, dtype = f"conv{rank}d", wide(emit.dtype) if "float" in emit.dtype else emit.dtype
     if steps[3:] and steps[3]:
+        if (known := constant(weight)) is not None and not np.isfinite(known).all():
+            raise SchedlibError("weights that are not finite")  # They would meet the gaps' zeros.
         name, options["output_padding"] = (
             f"{name}_transpose",
             np.broadcast_to(steps[4], rank).tolist(),
@@ -159,7 +162,13 @@ def _smooth_resize(emit: Call, x: Any, _: Any, align_corners: bool, *scales: Any
         raise SchedlibError("align_corners" if align_corners else emit.dtype)
     mode = "linear" if "linear" in emit.name else "cubic"
     method = Filter(
-        mode, "half_pixel", antialias=True, cubic=-0.5, excludes_outside=True, skips_zeros=True
+        mode,
+        "half_pixel",
+        antialias=True,
+        cubic=-0.5,
+        excludes_outside=True,
+        skips_zeros=True,
+        real=wide(emit.dtype),
     )
     axes = zip((2, 3), emit.shape[2:], scales, strict=True)
     # PyTorch passes over an axis that keeps its size, whatever the scale.
@@ -172,11 +181,19 @@ def _smooth_resize(emit: Call, x: Any, _: Any, align_corners: bool, *scales: Any
 @converts("group_norm")
 def _group_norm(
     emit: Call, x: Any, groups: int, scale: Any, shift: Any, epsilon: float, *_: Any
-) -> ir.Expr:
+) -> list[ir.Expr]:
+    """With each group's mean, and the factor that it took."""
     batch, channels, *rest = dims(x)
     rows = emit.operand(emit.reshape(x, [batch, groups, product([channels // groups, *rest])]))
-    normal = standardized(emit, rows, [-1], epsilon, lambda x: x * x)[0]
-    return by_channel(emit, emit.reshape(normal), scale, shift)
+    normal, *statistics = standardized(emit, rows, [-1], epsilon, lambda x: x * x)
+    result = by_channel(emit, emit.reshape(normal), scale, shift)
+    return [result, *map(emit.reshape, statistics, emit.shapes[1:])]
+
+
+@converts("native_group_norm")
+def _native_group_norm(emit: Call, x: Any, scale: Any, shift: Any, *settings: Any) -> list[ir.Expr]:
+    *_, groups, epsilon = settings
+    return _group_norm(emit, x, groups, scale, shift, epsilon)
 
 
 def _affine(emit: Call, scale: Any, shift: Any, shape: list[Any]) -> list[ir.Expr]:
@@ -220,6 +237,10 @@ def _live_batch_norm(
 @converts("layer_norm native_layer_norm")
 def _layer_norm(
     emit: Call, x: Any, shape: list[Any], scale: Any, shift: Any, epsilon: float, *_: Any
-) -> ir.Expr:
-    scale, shift = _affine(emit, scale, shift, shape)
-    return op.nn.layer_norm(x, scale, shift, list(range(-len(shape), 0)), epsilon)
+) -> list[ir.Expr]:
+    """Its statistics are dropped later if nothing reads them."""
+    (scale, shift), axes = _affine(emit, scale, shift, shape), list(range(-len(shape), 0))
+    result = emit(op.nn.layer_norm(x, scale, shift, axes, epsilon))
+    if emit.name == "layer_norm":
+        return [result]
+    return [result, *standardized(emit, emit.operand(x), axes, epsilon)[1:]]

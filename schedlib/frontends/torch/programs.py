@@ -6,16 +6,17 @@ import warnings
 import zipfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import fx
 from torch._decomp import decomposition_table, get_decompositions
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from schedlib.base.errors import SchedlibError, summarize
+from schedlib.frontends.torch.decompositions import OURS, ahead_of_pytorchs
 
 aten = torch.ops.aten
 _CONTAINER_TYPE = re.compile(rb'\\"type\\": \\"([\w.]+)\\"')
@@ -27,11 +28,6 @@ _ALSO_DECOMPOSED = """
     reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
     elu leaky_relu _log_softmax native_dropout
 """.split()  # noqa: SIM905
-_RESIZES = {
-    name: getattr(aten, f"upsample_{name}").vec
-    for name in ("nearest2d", "linear1d", "bilinear2d", "trilinear3d")
-}
-_SMALL_IMAGE = 128  # its height plus its width
 
 
 def as_program(model: Any, example: Any, dynamic_shapes: Any) -> ExportedProgram:
@@ -60,41 +56,53 @@ def decomposed(
     table = torch.export.default_decompositions().materialize()
     table |= get_decompositions([getattr(aten, name) for name in _ALSO_DECOMPOSED])
     table |= {op: decomposition_table[op] for op in more}
-    table |= {op: partial(_resize, name, table[op]) for name, op in _RESIZES.items()}
-    with _pytorchs_errors("PyTorch cannot decompose the model"):
+    table |= OURS
+    with _pytorchs_errors("PyTorch cannot decompose the model"), ahead_of_pytorchs():
         return program.run_decompositions(
             {op: f for op, f in table.items() if op.__name__ not in kept}
         )
 
 
-def _resize(name: str, decomposition: Any, x: Any, size: Any, *settings: Any) -> Any:
-    """Where a scale leaves a size as it was, PyTorch's kernels copy, unlike its decompositions.
-
-    Its kernel for the nearest pixels of a small image also doubles exactly.
-    """
-    old, scales = x.shape[2:], settings[-1]
-    if scales is None or not all(isinstance(n, int) for n in old):
-        return decomposition(x, size, *settings)
-    new = [int(n * scale) for n, scale in zip(old, scales, strict=True)]
-    factors = (1,) if name != "nearest2d" else (1, 2) if sum(new) <= _SMALL_IMAGE else ()
-    exact = [
-        next((float(factor) for factor in factors if n * factor == m), scale)
-        for n, m, scale in zip(old, new, scales, strict=True)
-    ]
-    return decomposition(x, size, *settings[:-1], exact)
-
-
 def run_saved(path: Path, arrays: list[Any]) -> list[Any]:
     """PyTorch's own outputs, for inputs in the order that `from_torch` gives them."""
-    program = _read(path)
-    with _pytorchs_errors(f"PyTorch cannot run {path}"), torch.no_grad():
-        tensors = map(torch.tensor, arrays)
-        nodes = {node.name: node for node in program.graph.nodes}
-        given = program.graph_signature.user_inputs  # Others are numbers that the export fixed.
-        leaves = [next(tensors) if name in nodes else name for name in given]
-        arguments, keywords = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
-        outputs = pytree.tree_leaves(program.module()(*arguments, **keywords))
+    return outputs_of(Saved(path), arrays)
+
+
+def outputs_of(module: torch.nn.Module, arrays: list[Any]) -> list[Any]:
+    with _pytorchs_errors("PyTorch cannot run the model"), torch.no_grad():
+        outputs = pytree.tree_leaves(module(*map(torch.tensor, arrays)))
     return [x.float() if x.dtype == torch.bfloat16 else x for x in outputs if torch.is_tensor(x)]
+
+
+class Saved(torch.nn.Module):
+    """A .pt2 file's model, taking only its tensors. It may return each layer's result, by name."""
+
+    def __init__(self, path: Path, gives_layers: bool = False):
+        super().__init__()
+        program = _read(path)
+        nodes = {node.name for node in program.graph.nodes}
+        # The others are numbers that the export fixed.
+        self._leaves = [(x in nodes, x) for x in program.graph_signature.user_inputs]
+        self._gives_layers, self.model = gives_layers, program.module(check_guards=False)
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        given, run = iter(tensors), _Recording(self.model)
+        leaves = [next(given) if is_tensor else x for is_tensor, x in self._leaves]
+        outputs = run.run(*leaves, enable_io_processing=False)
+        return run.layers if self._gives_layers else outputs
+
+
+class _Recording(fx.Interpreter):
+    def __init__(self, model: fx.GraphModule):
+        super().__init__(model)
+        self.layers: dict[str, torch.Tensor] = {}
+
+    def run_node(self, node: fx.Node) -> Any:
+        value = super().run_node(node)
+        if node.op == "call_function" and torch.is_tensor(value):
+            paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
+            self.layers[".".join([*paths[-1:], node.name])] = value.clone()
+        return value
 
 
 def _exported(module: torch.nn.Module, example: Any, dynamic_shapes: Any) -> ExportedProgram:

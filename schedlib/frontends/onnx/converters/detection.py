@@ -87,4 +87,4 @@ def _non_max_suppression(node: Node) -> Any:
 @converts("RoiAlign")
 def _roi_align(node: Node) -> Any:
     node.choice("mode", "avg")  # Runtimes disagree on what "max" takes the maximum of.
-    return node.stock()
+    return node.cast(node.stock(), node.dtype())
