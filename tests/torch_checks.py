@@ -1,11 +1,16 @@
 """Comparing `from_torch` with PyTorch. Importing this skips a test file where that is absent."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 
 import schedlib
 
 torch = pytest.importorskip("torch")
+# Each decomposition would list PyTorch's operators fifty times over.
+_exporting = pytest.importorskip("torch._export.utils")
+_exporting._materialize_cpp_cia_ops = cache(_exporting._materialize_cpp_cia_ops)
 
 
 class Calls(torch.nn.Module):

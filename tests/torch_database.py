@@ -15,16 +15,18 @@ import warnings
 from collections import Counter
 from dataclasses import dataclass
 from itertools import cycle, islice
+from unittest import mock
 
 if __name__ == "__main__":
     os.environ["TVM_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = "1"  # for the sake of `fork`
 
 import numpy as np
-import torch
 from forked import add_log_options, verdicts_of
 from torch.utils import _pytree as pytree
+from torch_checks import torch
 
 import schedlib
+from schedlib.torch_backend import backend, graphs
 
 TYPES = [
     getattr(torch, name)
@@ -38,6 +40,8 @@ UNDEFINED = re.compile(r"(new_)?empty.*|resize_(as_)?")
 UNPLANTED = ("searchsorted", "bucketize", "lcm")
 # Of equal values, these may give the place of any.
 TIED = ("topk", "sort", "kthvalue", "median", "nanmedian", "mode")
+# PyTorch's running mean of an infinity is NaN.
+RUNNING_MEANS = ("native_group_norm", "native_layer_norm")
 
 
 @dataclass
@@ -137,8 +141,9 @@ def samples_of(entry, count, seed):
     others = chance.sample(types[1:], len(types[1:]))
     for turn, dtype in enumerate(islice(cycle(types[:1] * 2 + others), 2 * count)):
         if dtype not in pools:
-            drawn = islice(_candidates(entry, dtype), MOST_DRAWN)
-            pools[dtype] = [s for s in drawn if sum(x.numel() for x in s.tensors) < MOST_ELEMENTS]
+            drawn = list(islice(_candidates(entry, dtype), MOST_DRAWN))
+            small = [s for s in drawn if sum(x.numel() for x in s.tensors) < MOST_ELEMENTS]
+            pools[dtype] = small or drawn
         if len(found) == count or not pools[dtype]:
             continue
         sample = chance.choice(pools[dtype])
@@ -171,23 +176,31 @@ def _as_tensor(array):
     return torch.tensor(np.float32(array)).bfloat16() if is_brief else torch.tensor(array)
 
 
+def _all_of(calls):
+    return [function(*arguments, **keywords) for function, arguments, keywords in calls]
+
+
 def _by_torch_compile(samples):
-    from schedlib.torch_backend import backend
-
     torch.compiler.reset()
-    tensors = [x.clone() for s in samples for x in s.tensors]
-    return _tensors(torch.compile(Together(samples), backend=backend)(*tensors))
+    copies = [s.on([x.clone() for x in s.tensors]) for s in samples]
+    calls = [(s.function, s.arguments, s.keywords) for s in copies]
+    return _tensors(torch.compile(_all_of, backend=backend)(calls))
 
 
-def _difference(got, want, exact, tolerance, steps):
+def _difference(name, got, want, exact, tolerance):
     """`exact` is PyTorch's result in float64, which is right too."""
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return f"{got.dtype}{list(got.shape)} for {want.dtype}{list(want.shape)}"
+    steps = int("bilinear" in name)  # PyTorch's own tests allow resized bytes as much.
     agrees = (got.int() - want).abs() <= steps if got.dtype == torch.uint8 else got == want
+    if got.is_complex():
+        agrees |= got.isnan() & want.isnan()
     if got.is_floating_point():
         got, tolerance = got.double(), max(tolerance, TOLERANCES[got.dtype])
         for right in (want.double(), exact.to(want.dtype).double()):
             agrees |= torch.isclose(got, right, tolerance, tolerance, equal_nan=True)
+        if name in RUNNING_MEANS:
+            agrees |= got.isinf() & want.isnan()
     if agrees.all():
         return ""
     return f"{got[~agrees][:3].tolist()} for {want[~agrees][:3].tolist()}"
@@ -216,10 +229,7 @@ def _verdicts(name, samples, run):
         )
         exact = wanted if isinstance(exact, Exception) else exact
         tolerance = max([TOLERANCES.get(x.dtype, 0) for x in sample.tensors], default=0)
-        steps = int("bilinear" in name)  # PyTorch's own tests allow resized bytes as much.
-        faults = [
-            _difference(next(results), *pair, tolerance, steps) for pair in zip(wanted, exact)
-        ]
+        faults = [_difference(name, next(results), *pair, tolerance) for pair in zip(wanted, exact)]
         fault = next(filter(None, faults[:1] if name.split(".")[0] in TIED else faults), "")
         verdicts.append(("wrong", f"{fault} on {sample}") if fault else ("right", ""))
     return verdicts
@@ -252,13 +262,15 @@ def outcome(name, entry, count=4, seed=0, compiles=False):
     run = _by_torch_compile if compiles else _by_from_torch
     if not (samples := samples_of(entry, count, seed)):
         return "no tensors", "", 0
-    verdicts = [*_verdicts(name, samples, run), *_error_verdicts(entry, run)]
+    with mock.patch.object(graphs, "run_tensors", wraps=graphs.run_tensors) as library:
+        verdicts = _verdicts(name, samples, run)
+    verdicts += _error_verdicts(entry, run)
     right = sum(verdict == "right" for verdict, _ in verdicts)
     for kind in ("wrong", "failed", "lenient", "refused"):
         if reasons := [why for verdict, why in verdicts if verdict == kind]:
             kind = "partly refused" if kind == "refused" and right else kind
             return kind, " | ".join(reasons[:3]), right
-    return "right", "", right
+    return "run by PyTorch" if compiles and not library.called else "right", "", right
 
 
 if __name__ == "__main__":

@@ -40,9 +40,14 @@ def attention(x, axis=-1, scores=lambda s: s, weights=lambda w: w):
     return weights(scores(x @ (x @ W).transpose(1, 2) / 3).softmax(axis)) @ x
 
 
-def convolved(x, **settings):
+def convolved(x, convolve=F.conv2d, filters=FILTERS, **settings):
     image = x.transpose(1, 2)[..., None].expand(-1, -1, -1, 4)
-    return F.conv2d(image, FILTERS, **settings).mean(-1).transpose(1, 2)
+    return convolve(image, filters, **settings)[..., 1].transpose(1, 2)
+
+
+def side_by_side(x, twice=False):
+    parts = [x[..., :3].exp().clamp(max=9), x[..., 3:].relu()]
+    return torch.cat(parts, 2) + (parts[0][..., :1] if twice else 1)
 
 
 def along_length(step):
@@ -66,6 +71,14 @@ STEPS = {
     "joined": lambda x: torch.cat([x[:, :1].relu(), x], 1),
     "to windows": lambda x: F.pad(x, (0, 0, 0, 4 - x.shape[1] % 4)) if x.shape[1] % 4 else x + 1,
     "overwritten": overwritten,
+    "side by side": side_by_side,
+    "side by side, read twice": lambda x: side_by_side(x, twice=True),
+    "looked up": lambda x: x + F.embedding((x[..., :4] > 0).sum(2), W),
+    "in place": lambda x: (x * 2).add_(x.flip(2)).relu_().masked_fill_(x > 1, -1),
+    "ranked": lambda x: x + x.topk(2).values[..., 1:],
+}
+# These take the longest to build, so a model has one at most.
+HEAVY_STEPS = {
     "max pool": along_length(lambda x: F.max_pool2d(x[:, None], 3, (1, 2), 1)[:, 0]),
     "average pool": along_length(lambda x: F.avg_pool1d(x, 3, 2, 1, ceil_mode=True)),
     "attention": attention,
@@ -77,6 +90,10 @@ STEPS = {
     "convolution": lambda x: convolved(x, padding=1),
     "convolution, dilated": lambda x: convolved(x, padding=2, dilation=2),
     "convolution, strided": lambda x: convolved(x, padding=1, stride=2),
+    "convolution, grouped": lambda x: convolved(x, filters=FILTERS[:, :4], padding=1, groups=2),
+    "resized": lambda x: F.interpolate(x[:, None], None, (2, 1), "bilinear")[:, 0],
+    "transposed": lambda x: convolved(x, F.conv_transpose2d, stride=(1, 2), padding=1),
+    "transposed, dilated": lambda x: convolved(x, F.conv_transpose2d, padding=2, dilation=2),
 }
 
 
@@ -92,15 +109,17 @@ def _is_admitted(program, x):
 def outcome(seed):
     """("right", "refused" or "wrong", and why). Only what PyTorch's export rejects may be refused."""
     chance = random.Random(seed)
-    names = chance.choices(list(STEPS), k=chance.randint(2, 5))
+    names = chance.choices(list(STEPS), k=chance.randint(2, 3))
+    if chance.random() < 1 / 3:
+        names[chance.randrange(len(names))] = chance.choice(list(HEAVY_STEPS))
 
     def function(x):
         for name in names:
-            x = STEPS[name](x)
+            x = (STEPS | HEAVY_STEPS)[name](x)
         return x
 
-    axes = dict.fromkeys(chance.choice([(), (0,), (1,), (0, 1), (0, 1)]), torch.export.Dim.AUTO)
-    example = normal(3, chance.randint(12, 15), 8)
+    axes = dict.fromkeys(chance.choice([(), (0,), (0,), (1,), (0, 1)]), torch.export.Dim.AUTO)
+    example = normal(3, 13, 8)
     try:
         program = torch.export.export(Calls(function), (example,), dynamic_shapes=(axes,))
     except (RuntimeError, IndexError) as error:

@@ -7,6 +7,7 @@ from schedlib.analysis.ir import dtype_of, find
 from schedlib.base import marks
 from schedlib.base.options import Options
 from schedlib.finishing.lowering import run_passes, to_plain_loops
+from schedlib.finishing.mends.extremes import start_from_infinity
 from schedlib.finishing.mends.gpu.math_functions import mend_math
 from schedlib.finishing.mends.gpu.threads import lower_shared_reductions, skip_empty_grids
 from schedlib.finishing.mends.gpu.vectors import compute_between_vectors, restore_wide_vectors
@@ -22,7 +23,7 @@ from schedlib.finishing.steps.sums import chain_products
 
 
 def finish(func: tirx.PrimFunc, options: Options) -> tirx.PrimFunc:
-    func = lower_shared_reductions(func)
+    func = start_from_infinity(lower_shared_reductions(func), options.target, is_lowered=True)
     func = func.with_body(skip_empty_grids(hold_bindings(widen_sums(chain_products(func.body)))))
     if _has_float8(func) or any(marks.STAGES in f.annotations for f in find(func, tirx.For)):
         func = _finish_kernels(func)

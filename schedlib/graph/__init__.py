@@ -20,8 +20,8 @@ from schedlib.graph.layout import channels_last
 from schedlib.graph.matmul import fold_input_transposes, fold_output_transpose
 from schedlib.graph.norms import lower_norms
 from schedlib.graph.rewriter import GraphRewrite, rewrite_graph
-from schedlib.graph.scatters import lower_scatters
-from schedlib.graph.sequences import SEQUENCES, lower_sequences
+from schedlib.graph.scatters import lower_scatters, wrap_scatters
+from schedlib.graph.sequences import SEQUENCES, lower_sequences, wrap_sequences
 from schedlib.intrinsics.micro_kernels import multiplies_bfloat16
 from schedlib.target.cpu import cpu_of
 from schedlib.target.resolve import is_cpu
@@ -99,8 +99,8 @@ def _mends(mod: ir.IRModule, target: Target) -> list[GraphRewrite]:
     names = set(map(op_name, calls_in(mod)))
     needed: dict[GraphRewrite, bool] = {
         undilate_weights: any(name.endswith("d_transpose") for name in names),
-        lower_sequences: is_cpu(target) and not names.isdisjoint(SEQUENCES),
-        lower_scatters: is_cpu(target) and "scatter_elements" in names,
+        lower_sequences if is_cpu(target) else wrap_sequences: not names.isdisjoint(SEQUENCES),
+        lower_scatters if is_cpu(target) else wrap_scatters: "scatter_elements" in names,
     }
     return [rule for rule, is_needed in needed.items() if is_needed]
 

@@ -1,4 +1,4 @@
-"""`scatter_elements` on CPUs, lowered here because TOPI's form works on flat offsets.
+"""`scatter_elements`, lowered here for CPUs and wrapped for GPUs. TOPI's works on flat offsets.
 
 Those go astray where the indices are narrower than the data, and hide one that is out of range.
 """
@@ -10,8 +10,8 @@ from tvm import ir, te, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
-from schedlib.analysis.ir import op_name
-from schedlib.graph.rewriter import Graph, shape_of
+from schedlib.analysis.ir import op_name, same
+from schedlib.graph.rewriter import Graph, shape_of, with_arguments
 
 _COMBINERS = {"add": tirx.Add, "mul": tirx.Mul, "min": tirx.Min, "max": tirx.Max}
 _FOR_TRUTHS = {"add": tirx.Or, "mul": tirx.And, "min": tirx.And, "max": tirx.Or}
@@ -42,6 +42,32 @@ def lower_scatters(graph: Graph, call: Any) -> ir.Expr | None:
         return te.extern([operands[0].shape], operands, steps, "scatter", str(call.ty.dtype))
 
     return graph.builder.call_te(scatter, *call.args, primfunc_name_hint="scatter_elements")
+
+
+def wrap_scatters(graph: Graph, call: Any) -> ir.Expr | None:
+    """A GPU keeps TOPI's kernel, which gets only the corner of the data that the indices cover."""
+    if op_name(call) != "scatter_elements" or not all(map(shape_of, call.args)):
+        return None
+    data, indices, updates = call.args
+    axis = int(call.attrs.axis) % call.ty.ndim
+    pairs = enumerate(zip(shape_of(data) or [], shape_of(indices) or [], strict=True))
+    if not (narrower := [d for d, pair in pairs if d not in (0, axis) and not same(*pair)]):
+        return None
+
+    def corner(x: te.Tensor, places: te.Tensor) -> te.Tensor:
+        shape = [(places if d in narrower else x).shape[d] for d in range(x.ndim)]
+        return te.compute(shape, lambda *at: x(*at), "corner")
+
+    def pasted(x: te.Tensor, part: te.Tensor) -> te.Tensor:
+        def element(*at: Any) -> Any:
+            is_inside = tirx.all(*(at[d] < part.shape[d] for d in narrower))
+            return tirx.if_then_else(is_inside, part(*at), x(*at))
+
+        return te.compute(x.shape, element, "pasted")
+
+    part = graph.builder.emit_te(corner, data, indices)
+    scattered = graph.emit(with_arguments(call, [part, indices, updates]))
+    return graph.builder.call_te(pasted, data, scattered)
 
 
 def _loops(nest: ExitStack, buffer: Any, is_parallel: bool) -> list[ir.Expr]:

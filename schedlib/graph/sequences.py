@@ -1,17 +1,17 @@
-"""Sorts and running sums on CPUs, lowered here because TOPI's forms have faults.
+"""Sorts and running sums, lowered here for CPUs and wrapped for GPUs.
 
-Its sorts misread bfloat16, lack the small integers, and lose their order at a NaN. Its running
+TOPI's sorts misread bfloat16, lack the small integers, and lose their order at a NaN. Its running
 sums round at each step, and write one element of an empty axis. Neither can be scheduled.
 """
 
 from typing import Any
 
-from tvm import ir, te, tirx, topi
+from tvm import ir, relax, te, tirx, topi
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from schedlib.analysis.ir import bytes_of, op_name
-from schedlib.graph.rewriter import Graph, shape_of
+from schedlib.graph.rewriter import Graph, shape_of, with_arguments
 
 SEQUENCES = ("sort", "argsort", "topk", "cumsum", "cumprod")
 _WIDER = {"float16": "float32", "bfloat16": "float32", "float32": "float64"}
@@ -24,9 +24,32 @@ def lower_sequences(graph: Graph, call: Any) -> ir.Expr | None:
     return graph.builder.call_te(lambda x: lower(call, x), call.args[0], primfunc_name_hint=name)
 
 
+def wrap_sequences(graph: Graph, call: Any) -> ir.Expr | None:
+    """A GPU keeps TOPI's kernels, which get integers to sort and float32 to sum."""
+    if (name := op_name(call)) not in SEQUENCES or shape_of(x := call.args[0]) is None:
+        return None
+    if name.startswith("cum"):
+        if _WIDER.get(dtype := str(call.ty.dtype)) != "float32":
+            return None
+        wide = with_arguments(call, [graph.emit(relax.op.astype(x, "float32"))], dtype="float32")
+        return relax.op.astype(graph.emit(wide), dtype)
+    if "float" not in str(x.ty.dtype):
+        return None
+    attrs, keys = call.attrs, graph.builder.emit_te(_keys, x, primfunc_name_hint="keys")
+    if name == "topk":
+        order = graph.emit(with_arguments(call, [keys], ret_type="indices"))
+    else:
+        dtype = "int32" if name == "sort" else attrs.dtype
+        order = graph.emit(relax.op.argsort(keys, attrs.axis, attrs.descending, dtype))
+    if (wanted := _wanted(call)) == "indices":
+        return order
+    values = graph.emit(relax.op.gather_elements(x, order, attrs.axis))
+    return values if wanted == "values" else ir.Tuple([values, order])
+
+
 def _sort(call: Any, x: te.Tensor) -> Any:
     name, attrs = op_name(call), call.attrs
-    keys, axis = te.compute(x.shape, lambda *at: _key(x(*at)), "keys"), attrs.axis % x.ndim
+    keys, axis = _keys(x), attrs.axis % x.ndim
     dtype = "int64" if name == "sort" else str(attrs.dtype)
     if name == "topk":
         order = topi.topk(keys, attrs.k, axis, "indices", not attrs.largest, dtype)
@@ -37,8 +60,15 @@ def _sort(call: Any, x: te.Tensor) -> Any:
         return x(*at[:axis], order(*at).astype("int64"), *at[axis + 1 :])
 
     values = te.compute(order.shape, element, "values")
-    wanted = {"sort": "values", "argsort": "indices"}.get(name) or attrs.ret_type
-    return {"values": values, "indices": order, "both": [values, order]}[wanted]
+    return {"values": values, "indices": order, "both": [values, order]}[_wanted(call)]
+
+
+def _wanted(call: Any) -> str:
+    return {"sort": "values", "argsort": "indices"}.get(op_name(call)) or str(call.attrs.ret_type)
+
+
+def _keys(x: te.Tensor) -> te.Tensor:
+    return te.compute(x.shape, lambda *at: _key(x(*at)), "keys")
 
 
 def _key(value: ir.Expr) -> ir.Expr:

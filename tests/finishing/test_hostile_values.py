@@ -2,22 +2,29 @@
 
 import numpy as np
 import pytest
+import tvm
 from tvm import relax
 from tvm.relax import op
 
 import schedlib
+from schedlib import graph
+from schedlib.graph.rewriter import arrays_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Some functions will be slow")
 
 
-def model_of(body, *arrays):
+def module_of(body, *arrays):
     builder = relax.BlockBuilder()
     params = [
         relax.Var(f"x{i}", relax.TensorType(x.shape, str(x.dtype))) for i, x in enumerate(arrays)
     ]
     with builder.function("main", params):
         builder.emit_func_output(relax.Tuple([builder.emit(y) for y in body(*params)]))
-    return schedlib.load(schedlib.compile(builder.get()))
+    return builder.get()
+
+
+def model_of(body, *arrays):
+    return schedlib.load(schedlib.compile(module_of(body, *arrays)))
 
 
 def check(body, wanted, *arrays):
@@ -65,3 +72,24 @@ def test_a_scatter_with_narrower_indices_checks_each():
     assert model(*arrays)[0].tolist() == [[1, 1, 0], [0, 1, 1]]
     with pytest.raises(schedlib.SchedlibError, match="out of range"):
         model(arrays[0], np.int64([[3, 0], [0, 1]]), arrays[2])
+
+
+@pytest.mark.long
+def test_what_a_gpu_wraps_around_topis_kernels():
+    """It is run here around their twins for CPUs, which have the same faults."""
+    x, ones = np.float32([3, np.nan, 1, -np.inf, 5, 0]), np.ones(4096, "float16")
+    arrays = x, ones, np.int64([[1, 0], [1, 1]]), np.ones((2, 2), "float32")
+
+    def body(x, ones, indices, updates):
+        top = op.topk(op.astype(x, "bfloat16"), 2)
+        scattered = op.scatter_elements(op.zeros((2, 3), "float32"), indices, updates, 0, "add")
+        return op.sort(x), op.astype(top[0], "float32"), top[1], op.cumsum(ones, 0), scattered
+
+    mod, cuda = module_of(body, *arrays), schedlib.resolve_target("cuda -arch=sm_80")
+    wrapped = graph._rewritten(graph.in_dataflow(mod), *graph._mends(mod, cuda))
+    library = tvm.compile(graph.legalize(wrapped, cpu := tvm.target.Target("llvm")), cpu)
+    got = relax.VirtualMachine(library, tvm.cpu())["main"](*map(tvm.runtime.tensor, arrays))
+    wanted = np.sort(x), [np.nan, 5], [1, 4], np.arange(1, 4097), [[0, 1, 0], [2, 1, 0]]
+    for pair in zip(arrays_of(got), wanted, strict=True):
+        np.testing.assert_allclose(*pair, rtol=1e-3)
+    assert "argsort" in schedlib.compile(mod, cuda).mod.imports[0].imports[0].inspect_source()

@@ -109,6 +109,13 @@ def test_nan_goes_through(check_cuda, name):
         check_cuda(func, "reduction", [data], getattr(np, name)(data, 1))
 
 
+@pytest.mark.parametrize("length", [3, 100, 3000])
+def test_a_row_of_the_worst_value(check_cuda, length):
+    x, data = te.placeholder((3, length)), np.float32([[-np.inf], [np.inf], [2]]).repeat(length, 1)
+    func = te.create_prim_func([x, topi.max(x, 1), topi.min(x, 1)])
+    check_cuda(func, "reduction", [data], data.max(1), data.min(1))
+
+
 def test_overlapping_arguments_and_empty_grids_are_guarded_on_the_host():
     target = schedlib.resolve_target("cuda -arch=sm_80")
     x = te.placeholder((tvm.tirx.Var("n", "int64"), 80))

@@ -180,3 +180,55 @@ def test_a_branch_on_a_size_of_one_is_guarded_only_where_it_matters():
         model = check(function, torch.zeros(3, 4), normal(*right), axes=axes)
         with pytest.raises(schedlib.SchedlibError, match="!= [01]"):
             model(normal(*refused))
+
+
+def test_a_grid_sample_reads_nothing_outside_the_image():
+    x, grid = normal(1, 2, 4, 5), normal(1, 3, 6, 2)
+    x[0, :, 0, 0] = torch.tensor([nan, inf])
+    settings = [
+        ("bilinear", "zeros", False),
+        ("nearest", "border", True),
+        ("bicubic", "zeros", True),
+    ]
+    check(lambda x: [F.grid_sample(x, grid, *each) for each in settings], x)
+
+
+def test_integers_wrap_and_round_as_in_pytorch():
+    def function(x):
+        mean = F.avg_pool1d(x[None], 4, 3, 1, ceil_mode=True)
+        return -x.to(torch.uint8), 9 ** x.to(torch.int8), (x - 4) ** (x * x - 12), mean
+
+    check(function, torch.tensor([5, 100, 64, 0, 127, 3]))
+
+
+def test_one_hot_and_bags_check_their_indices():
+    table, starts = normal(5, 3), torch.tensor([0, 2, 2])
+
+    def function(x):
+        bags = [F.embedding_bag(x, table, starts, mode=mode) for mode in ("sum", "mean", "max")]
+        return F.one_hot(x, 4), *bags
+
+    model = check(
+        function, torch.tensor([3, 0, 1, 1]), torch.tensor([2, 1, 0, 3, 3]), axes={0: Dim.AUTO}
+    )
+    for wrong in (4, -1):
+        with pytest.raises(schedlib.SchedlibError, match="out of range"):
+            model(np.array([0, 1, wrong]))
+
+
+def test_a_transposed_convolution_refuses_infinite_weights():
+    weights = torch.full((1, 1, 3), inf)
+    with pytest.raises(schedlib.SchedlibError, match="not finite"):
+        schedlib.from_torch(
+            Calls(lambda x: F.conv_transpose1d(x, weights, None, 2)), normal(1, 1, 4)
+        )
+
+
+def test_a_factor_of_zero_in_an_outer_product():
+    def function(x):
+        return [
+            torch.addr(x[:, :4], x[:, 1], x[0, :4], beta=b, alpha=a)
+            for a, b in [(0, 1), (1, 0), (0, 0)]
+        ]
+
+    check(function, ROWS)

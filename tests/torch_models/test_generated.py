@@ -12,9 +12,10 @@ OUTCOMES = {
         addbmm argmax bitwise_left_shift bucketize clamp_max copysign cumsum diagonal fmax gather
         kthvalue masked_scatter median ne remainder scatter_add sign sort topk unfold var var_mean
         nn.functional.adaptive_max_pool2d nn.functional.max_pool2d nn.functional.max_unpool2d
+        cdist cummax diagonal_scatter round.decimals_3
         module.nn.GroupNorm module.nn.ConvTranspose3d
     """,
-    "refused": "linalg.det lgamma cummax",
+    "refused": "linalg.det lgamma histc",
 }
 
 

@@ -15,12 +15,14 @@ from schedlib.analysis.reducers import ArgReduction, split_updates
 from schedlib.target.resolve import is_cpu
 
 
-def start_from_infinity(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
+def start_from_infinity(
+    func: tirx.PrimFunc, target: Target, is_lowered: bool = False
+) -> tirx.PrimFunc:
+    """A reduction that a GPU's threads share must start as TVM's does, until it `is_lowered`."""
     signs: dict[ir.Var, int] = {}  # of the infinity that each accumulator starts from
     places: set[ir.Var] = set()
-    # Beside exponentials a maximum is a shift, which must be finite. A GPU's threads share a
-    # reduction only if it starts as TVM's does.
-    keeps_start = not is_cpu(target) or any(
+    # Beside exponentials a maximum is a shift, which must be finite.
+    keeps_start = not (is_cpu(target) or is_lowered) or any(
         op_name(call) == "exp" for call in find(func.body, ir.Call)
     )
     for block in find(func.body, s_tir.SBlock):

@@ -4,7 +4,6 @@ import math
 from functools import partial, reduce
 from typing import Any
 
-import numpy as np
 from tvm import ir, tirx
 from tvm.relax import op
 
@@ -12,7 +11,13 @@ from schedlib.base.errors import SchedlibError
 from schedlib.frontends.emitter import dims, type_of, wide
 from schedlib.frontends.extents import is_fixed, is_size, product
 from schedlib.frontends.operators import reductions
-from schedlib.frontends.operators.arithmetic import floor_divide, integer_power, remainder, shift
+from schedlib.frontends.operators.arithmetic import (
+    floor_divide,
+    integer_power,
+    remainder,
+    shift,
+    wrapping_power,
+)
 from schedlib.frontends.torch.table import Call, converts, is_tensor
 from schedlib.graph.rewriter import constant
 
@@ -157,8 +162,9 @@ def _power(emit: Call, x: Any, exponent: Any) -> ir.Expr:
         return reduce(lambda a, b: emit(op.multiply(a, b)), [x] * int(exponent))
     if "float" not in emit.dtype:
         known = constant(exponent := emit.tensor(exponent))
-        most = np.iinfo(emit.dtype).max if known is None else known.max(initial=63)
-        return integer_power(emit, x, exponent, int(most).bit_length())
+        if known is None or known.max(initial=0) >= most:
+            return wrapping_power(emit, x, exponent, emit.shape)
+        return integer_power(emit, x, exponent)
     if isinstance(exponent, float) and abs(exponent) == 0.5:
         return op.sqrt(x) if exponent > 0 else op.rsqrt(x)
     return op.power(x, emit.operand(exponent))

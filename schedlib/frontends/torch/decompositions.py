@@ -1,7 +1,6 @@
 """Operators in simpler ones, where PyTorch has no decomposition, or one unlike its kernel."""
 
 import math
-import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,15 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
-from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten = torch.ops.aten
 OURS: dict[Any, Callable[..., Any]] = {}
-_SMALL_IMAGE = 128  # its height plus its width
 
 
-def _decomposes(*operators: Any) -> Callable[[Any], Any]:
+def decomposes(*operators: Any) -> Callable[[Any], Any]:
     def register(function: Any) -> Any:
         OURS.update(dict.fromkeys(operators, function))
         return function
@@ -44,62 +41,8 @@ def ahead_of_pytorchs() -> Iterator[None]:
         use(theirs)
 
 
-def _widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def _exact_scales(x: Tensor, scales: Any, whole: Callable[[list[int]], tuple[int, ...]]) -> Any:
-    """Where a scale gives one of the `whole` multiples of a size, the kernels take that instead."""
-    if scales is None or not all(isinstance(n, int) for n in x.shape[2:]):
-        return scales
-    new = [int(n * scale) for n, scale in zip(x.shape[2:], scales, strict=True)]
-    return [
-        next((float(factor) for factor in whole(new) if n * factor == m), scale)
-        for n, m, scale in zip(x.shape[2:], new, scales, strict=True)
-    ]
-
-
-@_decomposes(aten.upsample_nearest2d.vec)
-def _nearest(x: Tensor, size: Any, scales: Any) -> Tensor:
-    scales = _exact_scales(x, scales, lambda new: (1, 2) if sum(new) <= _SMALL_IMAGE else ())
-    return decomposition_table[aten.upsample_nearest2d.vec](x, size, scales)
-
-
-@_decomposes(
-    aten.upsample_linear1d.vec, aten.upsample_bilinear2d.vec, aten.upsample_trilinear3d.vec
-)
-def _linear(x: Tensor, size: Any, align_corners: bool, scales: Any) -> Tensor:
-    """PyTorch's takes a + (b − a)·t, which is NaN beside an infinity."""
-    scales, old = _exact_scales(x, scales, lambda _: (1,)), x.shape[2:]
-    if not x.is_floating_point():
-        return decomposition_table[aten.upsample_bilinear2d.vec](x, size, align_corners, scales)
-    size = size or [
-        n * int(scale) if scale % 1 == 0 else torch.sym_int(n * scale)
-        for n, scale in zip(old, scales, strict=True)
-    ]
-    if all(map(statically_known_true, map(operator.eq, old, size))):
-        return x.clone()
-    dtype, taps = torch.promote_types(x.dtype, torch.float32), []
-    for axis, (extent, count) in enumerate(zip(old, size, strict=True)):
-        places = torch.arange(count).to(dtype).view(-1, *[1] * (len(old) - 1 - axis))
-        if align_corners:
-            centres = places * ((extent - 1.0) / (count - 1.0) if count > 1 else 0)
-        else:
-            step = 1.0 / scales[axis] if scales else extent / count
-            centres = ((places + 0.5) * step - 0.5).clamp(min=0.0)
-        before = centres.long()
-        share = (centres - before).clamp(0.0, 1.0)
-        is_kept = statically_known_true(extent == count)
-        after = before if is_kept else (before + 1).clamp(max=extent - 1)
-        taps.append([(before, 1 - share), (after, share)])
-
-    def blended(*at: Tensor) -> Tensor:
-        if len(at) == len(taps):
-            return aten._unsafe_index(x, [None, None, *at]).to(dtype)
-        first, second = (blended(*at, place) * weight for place, weight in taps[len(at)])
-        return first + second
-
-    return blended().to(x.dtype).contiguous(memory_format=suggest_memory_format(x))
+def widened(x: Tensor) -> Tensor:
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
 def _hinge(z: Tensor) -> Tensor:
@@ -111,7 +54,7 @@ def _reduced(losses: Tensor, reduction: int, shape: Any) -> Tensor:
     return (partial(Tensor.reshape, shape=shape), Tensor.mean, Tensor.sum)[reduction](losses)
 
 
-@_decomposes(aten.multi_margin_loss.default)
+@decomposes(aten.multi_margin_loss.default)
 def _multi_margin_loss(
     x: Tensor, target: Tensor, p: Any = 1, margin: Any = 1, weight: Any = None, reduction: int = 1
 ) -> Tensor:
@@ -122,7 +65,7 @@ def _multi_margin_loss(
     return _reduced(losses, reduction, target.shape)
 
 
-@_decomposes(aten.multilabel_margin_loss_forward.default)
+@decomposes(aten.multilabel_margin_loss_forward.default)
 def _multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
     """A row's labels end at its first negative one."""
     scores, labels = torch.atleast_2d(x, target)
@@ -134,20 +77,20 @@ def _multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[
     return _reduced(losses, reduction, x.shape[:-1]), is_target.to(x.dtype).reshape(target.shape)
 
 
-@_decomposes(aten._softmax_backward_data.default)
+@decomposes(aten._softmax_backward_data.default)
 def _softmax_gradient(gradient: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    wide = _widened(y)
+    wide = widened(y)
     return (wide * (gradient - (wide * gradient).sum(dim, True))).to(dtype)
 
 
-@_decomposes(aten.round.decimals)
+@decomposes(aten.round.decimals)
 def _round(x: Tensor, *, decimals: int) -> Tensor:
-    wide, scale = _widened(x), 10.0 ** abs(decimals)
+    wide, scale = widened(x), 10.0 ** abs(decimals)
     rounded = (wide * scale).round() / scale if decimals >= 0 else (wide / scale).round() * scale
     return rounded.to(x.dtype)
 
 
-@_decomposes(aten.angle.default)
+@decomposes(aten.angle.default)
 def _angle(x: Tensor) -> Tensor:
     if x.is_complex():
         return NotImplemented
@@ -155,19 +98,19 @@ def _angle(x: Tensor) -> Tensor:
     return torch.where(real.isnan(), real, (real < 0).to(real.dtype) * math.pi)
 
 
-@_decomposes(aten._cdist_forward.default)
+@decomposes(aten._cdist_forward.default)
 def _distances(x: Tensor, y: Tensor, p: float, _: Any) -> Tensor:
     return torch.linalg.vector_norm(x[..., None, :] - y[..., None, :, :], p, -1)
 
 
-@_decomposes(aten.bilinear.default)
+@decomposes(aten.bilinear.default)
 def _bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
-    halfway = _widened(x) @ _widened(weight).transpose(0, 1).flatten(1)
+    halfway = widened(x) @ widened(weight).transpose(0, 1).flatten(1)
     result = (halfway.unflatten(-1, weight.shape[::2]) * y[..., None, :]).sum(-1)
     return (result if bias is None else result + bias).to(x.dtype)
 
 
-@_decomposes(aten.diagonal_scatter.default)
+@decomposes(aten.diagonal_scatter.default)
 def _diagonal_scatter(
     x: Tensor, values: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1
 ) -> Tensor:
@@ -183,7 +126,7 @@ def _diagonal_scatter(
     )
 
 
-@_decomposes(aten.index_reduce.default)
+@decomposes(aten.index_reduce.default)
 def _index_reduce(
     x: Tensor, dim: int, index: Tensor, source: Tensor, kind: str, *, include_self: bool = True
 ) -> Tensor:
@@ -192,7 +135,7 @@ def _index_reduce(
     return x.scatter_reduce(dim, places, source, kind, include_self=include_self)
 
 
-@_decomposes(aten.index_add.default)
+@decomposes(aten.index_add.default)
 def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor:
     """PyTorch's would broadcast a source that its kernel refuses."""
     torch._check(max(source.ndim, 1) == max(x.ndim, 1), lambda: "index_add's ranks differ")
@@ -229,9 +172,37 @@ OURS[aten.cummax.default] = partial(_running_extreme, torch.ge)
 OURS[aten.cummin.default] = partial(_running_extreme, torch.le)
 
 
-@_decomposes(aten.logcumsumexp.default)
+@decomposes(aten.logcumsumexp.default)
 def _log_running_sum(x: Tensor, dim: int) -> Tensor:
     if _is_open(x, dim):
         return NotImplemented
-    (totals,) = _scanned(lambda *pair: [torch.logaddexp(*pair)], dim, _widened(x).clone())
+    (totals,) = _scanned(lambda *pair: [torch.logaddexp(*pair)], dim, widened(x).clone())
     return totals.to(x.dtype)
+
+
+@decomposes(aten.one_hot.default)
+def _one_hot(x: Tensor, count: Any = -1) -> Tensor:
+    """Looking each class up has the library check its range."""
+    if statically_known_true(count == -1):
+        return NotImplemented
+    classes = torch.arange(count)
+    return (classes.index_select(0, x.flatten()).view(*x.shape, 1) == classes).long()
+
+
+@decomposes(aten.embedding_bag.padding_idx)
+def _embedding_bag(table: Tensor, indices: Tensor, offsets: Tensor, *settings: Any) -> Any:
+    """Its other results are for gradients, and are refused if anything reads them."""
+    _, mode, _, weights, has_end, padding = settings
+    count, starts = offsets.shape[0] - has_end, offsets.long()
+    marks = starts.new_zeros(indices.shape[0] + 1).scatter_add(0, starts, torch.ones_like(starts))
+    bags = marks.cumsum(0)[:-1] - 1  # What is in no bag goes to a spare one.
+    bags = bags if padding is None else bags.masked_fill(indices == padding % table.shape[0], count)
+    rows = widened(table.index_select(0, indices))
+    rows = rows if weights is None else rows * weights[:, None]
+    totals = rows.new_zeros(count + 1, table.shape[1])
+    if kind := ("", "mean", "amax")[mode]:
+        totals = _index_reduce(totals, 0, bags, rows, kind, include_self=False)
+    else:
+        totals = totals.index_add(0, bags, rows)
+    _, *others = aten._embedding_bag_forward_only(table, indices, offsets, *settings[:5])
+    return totals[:count].to(table.dtype), *others

@@ -47,7 +47,15 @@ def _squeeze(emit: Call, x: Any, dim: Any = None) -> ir.Expr:
     return emit.reshape(x)
 
 
-@converts("expand scalar_tensor")
+@converts("transpose.int")
+def _transpose(emit: Call, x: Any, first: int, second: int) -> ir.Expr:
+    if not (axes := list(range(x.ty.ndim))):
+        return x
+    axes[first], axes[second] = axes[second], axes[first]
+    return op.permute_dims(x, axes)
+
+
+@converts("expand scalar_tensor prims.scalar_tensor")
 def _expand(emit: Call, x: Any, *_: Any, **__: Any) -> ir.Expr:
     return emit.filled(x)
 

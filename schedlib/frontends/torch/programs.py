@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from schedlib.base.errors import SchedlibError, summarize
+from schedlib.frontends.torch import sampling  # noqa: F401
 from schedlib.frontends.torch.decompositions import OURS, ahead_of_pytorchs
 
 aten = torch.ops.aten
@@ -24,7 +25,7 @@ _CONTAINER_TYPE = re.compile(rb'\\"type\\": \\"([\w.]+)\\"')
 _ALSO_DECOMPOSED = """
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
     _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d
-    upsample_trilinear3d upsample_bicubic2d grid_sampler_2d reflection_pad1d reflection_pad2d
+    upsample_trilinear3d upsample_bicubic2d reflection_pad1d reflection_pad2d
     reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
     elu leaky_relu _log_softmax native_dropout
 """.split()  # noqa: SIM905

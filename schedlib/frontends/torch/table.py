@@ -17,7 +17,7 @@ converts = Table()
 # TVM's converters that honour every argument. We use no other, since the rest each ignore one,
 # assume a type, or stand in zeros for what they do not compute.
 TVMS_OWN = """
-    permute transpose.int flip repeat gelu
+    permute flip repeat gelu
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d
     _adaptive_avg_pool3d
 """.split()  # noqa: SIM905
