@@ -38,13 +38,20 @@ def start_from_infinity(
     if not signs:
         return func
     signs |= _operands(func, signs)
-    has_infinity = target.kind.name != "webgpu"  # Its language cannot spell one.
+    has_infinity = (
+        target.kind.name != "webgpu"
+    )  # Its language cannot spell one, nor can an "fn" type.
 
     def mend(store: tirx.BufferStore) -> tirx.Stmt:
         value = store.value
         if store.buffer in places and static(value) == -1:
             value = constant_like(value, 0)
-        elif store.buffer in signs and is_float(value) and has_infinity:
+        elif (
+            store.buffer in signs
+            and is_float(value)
+            and has_infinity
+            and "fn" not in dtype_of(value)
+        ):
             value = _with_infinity(value, signs[store.buffer])
         return (
             store

@@ -3,6 +3,7 @@
 Most such branches only save work. So the module is run at those sizes, beside its trace.
 """
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -54,7 +55,8 @@ def _cut(example: Any, sizes: dict[tuple[int, int], Any]) -> Any:
 def _results(model: Any, arguments: Any, keywords: Any) -> list[torch.Tensor]:
     """None at all where it refuses these sizes."""
     try:
-        with torch.no_grad():
+        with torch.no_grad(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The user never asked for these sizes.
             return list(filter(torch.is_tensor, pytree.tree_leaves(model(*arguments, **keywords))))
     except Exception:  # noqa: BLE001 - A model's own code may raise anything.
         return []
