@@ -25,6 +25,7 @@ from schedlib.pipeline.report import Report, explain
 from schedlib.profiling.results import Profile
 from schedlib.quantization import QConfig, quantize
 from schedlib.rules.registry import register_schedule
+from schedlib.rules.rest import schedule_rest
 from schedlib.runtime.model import Model, load
 from schedlib.schedules.knobs import Knobs
 from schedlib.target.resolve import resolve_target
@@ -56,6 +57,7 @@ __all__ = [
     "register_schedule",
     "resolve_target",
     "runner",
+    "schedule_rest",
     "space",
     "tune",
     "verify",

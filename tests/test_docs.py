@@ -7,15 +7,15 @@ import shlex
 from pathlib import Path
 
 import pytest
-from support import check_matmul, forget_log_handlers, free_port, matmul
+from support import HOST, check_matmul, forget_log_handlers, free_port, matmul
 
 import schedlib
 from schedlib.cli import command_parser
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-# These need something set up, and have tests of their own.
-SET_UP = ("boards.md", "calls.md", "deploying.md")
+# These have tests of their own. Most need something set up.
+APART = ("boards.md", "calls.md", "deploying.md", "tutorial.md")
 
 
 def blocks(name, language):
@@ -35,10 +35,20 @@ def sandbox(tmp_path, monkeypatch, registry):
     monkeypatch.setattr(schedlib, "tune", lambda *a, **k: tune(*a, **k | {"max_trials": 2}))
 
 
-@pytest.mark.parametrize("name", [n for n in PAGES if n not in SET_UP and blocks(n, "python")])
+@pytest.mark.parametrize("name", [n for n in PAGES if n not in APART and blocks(n, "python")])
 def test_a_pages_code_runs(name, capsys):
     run_page(name)
     assert re.search("default|tuned", capsys.readouterr().out)
+
+
+@pytest.mark.long
+def test_the_tutorial_runs_and_its_profiles_say_what_it_claims(capsys):
+    page = run_page("tutorial.md")
+    slow = " ".join(page["slow"].findings("main"))
+    assert "is scalar" in slow and ("one thread" in slow or HOST.attrs["num-cores"] == 1)
+    assert page["fast"].findings("main") == [] and page["tuned"]["main"].schedule == "tuned tiled"
+    assert re.search("spills.*verified", capsys.readouterr().out, re.DOTALL)
+    assert "Roofline" in Path("profile.html").read_text()
 
 
 @pytest.mark.long

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar
 
 import msgspec
 from tvm import ir, tirx
@@ -14,6 +14,7 @@ from schedlib.pipeline.modules import as_module
 from schedlib.schedules.knobs import Value
 
 Origin = Literal["tuned", "default", "unscheduled"]
+AnyRow = TypeVar("AnyRow")
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,10 @@ class Row:
     ranges: dict[str, dict[str, Value]] = field(default_factory=dict)  # knobs, by open size
 
 
-class Report(Sequence[Row]):
-    """Rows that print as a table. Index it by position or by a function's name."""
+class ByFunction(Sequence[AnyRow]):
+    """Rows that are indexed by position or by a function's name."""
 
-    def __init__(self, rows: Sequence[Row]):
+    def __init__(self, rows: Sequence[AnyRow]):
         self._rows = list(rows)
 
     def __len__(self) -> int:
@@ -40,6 +41,10 @@ class Report(Sequence[Row]):
         if isinstance(key, str):
             return {row.function: row for row in self._rows}[key]
         return self._rows[key]
+
+
+class Report(ByFunction[Row]):
+    """Rows that print as a table. Index it by position or by a function's name."""
 
     def __repr__(self) -> str:
         lines = [

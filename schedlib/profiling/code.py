@@ -112,7 +112,7 @@ class Code:
 
     def _instructions(self, counts: Callable[[Step], bool]) -> float:
         """Roughly, of the steps that `counts` accepts."""
-        return sum(s.times / s.lanes * (1 + s.operations) for s in self._steps if counts(s))
+        return sum(s.times / s.lanes * (1 + len(s.operations)) for s in self._steps if counts(s))
 
     @cached_property
     def _steps(self) -> list[Step]:

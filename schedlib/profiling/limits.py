@@ -1,4 +1,4 @@
-"""How fast this machine can multiply and read, as measured now. Each figure is taken once."""
+"""How fast this machine can multiply and read, as measured now."""
 
 import math
 import time
@@ -28,6 +28,7 @@ Limit = Literal["compute", "memory"]
 _SECONDS, _FEWEST_RUNS = 0.05, 3
 _SUMS = 8  # vectors of them, so that no load waits for an addition
 _FEWEST_BYTES, _BYTES_IN_A_RUN = 8 * KIB, 32 * MIB  # for each core
+_best_so_far: dict[object, float] = {}
 
 
 class Limits:
@@ -50,7 +51,9 @@ class Limits:
         return seconds + call.constant_bytes / self._bandwidth(max(self._weights, call.bytes))
 
     def _peak(self, number_type: str) -> float:
-        return self.peaks.setdefault(number_type, _peak(str(self.target), number_type))
+        if number_type not in self.peaks:
+            self.peaks[number_type] = _peak(str(self.target), number_type)
+        return self.peaks[number_type]
 
     def _bandwidth(self, footprint: int) -> float:
         """Of the power of two below, which is at least as fast."""
@@ -58,11 +61,18 @@ class Limits:
         beyond_caches = 4 * (cpu.chip.l3_bytes + cpu.cores * cpu.chip.l2_bytes)
         size = max(min(footprint, beyond_caches), cpu.cores * _FEWEST_BYTES)
         size = 2 ** int(math.log2(size))
-        return self.bandwidths.setdefault(size, _bandwidth(str(self.target), size))
+        if size not in self.bandwidths:
+            self.bandwidths[size] = _bandwidth(str(self.target), size)
+        return self.bandwidths[size]
+
+
+def _peak(target_json: str, number_type: str) -> float:
+    call, multiply_adds = _multiplier(target_json, number_type)
+    return 2 * multiply_adds / _best_seconds(call, (target_json, number_type))
 
 
 @cache
-def _peak(target_json: str, number_type: str) -> float:
+def _multiplier(target_json: str, number_type: str) -> tuple[Callable[[], object], int]:
     target = Target(target_json)
     types = {
         "int8": (best_input_type(cpu_of(target)) or "int8", "int8", "int32"),
@@ -72,10 +82,9 @@ def _peak(target_json: str, number_type: str) -> float:
     func = finish_or_fall_back(product, Options(target, builds=True), False).hoisted.func
     tensors = [tvm.runtime.tensor(np.ones(shape_at(p, {}), dtype_of(p))) for p in func.params]
     kernel = tvm.compile(func, target)["main"]
-    return 2 * multiply_adds / _best_seconds(partial(kernel, *tensors))
+    return partial(kernel, *tensors), multiply_adds
 
 
-@cache
 def _bandwidth(target_json: str, size: int) -> float:
     """Each core sums its own part of so many bytes, over and over."""
     cpu = cpu_of(Target(target_json))
@@ -83,7 +92,9 @@ def _bandwidth(target_json: str, size: int) -> float:
     shape = cpu.cores, max(size // (cpu.cores * width * FLOAT_BYTES), 1), width
     values, sums = (tvm.runtime.tensor(np.ones(s, "float32")) for s in (shape, shape[::2]))
     repeats = max(cpu.cores * _BYTES_IN_A_RUN // size, 1)
-    seconds = _best_seconds(partial(_reader(target_json), values, sums, repeats))
+    seconds = _best_seconds(
+        partial(_reader(target_json), values, sums, repeats), (target_json, size)
+    )
     return repeats * math.prod(shape) * FLOAT_BYTES / seconds
 
 
@@ -103,7 +114,9 @@ def _reader(target_json: str) -> Any:
     return tvm.compile(sch.mod, target)["main"]
 
 
-def _best_seconds(call: Callable[[], object]) -> float:
+def _best_seconds(call: Callable[[], object], key: object) -> float:
+    """With earlier profiles' too, since other work on the machine can only slow it."""
+
     def best() -> float:
         times: list[float] = []
         while len(times) < _FEWEST_RUNS or sum(times) < _SECONDS:
@@ -112,4 +125,5 @@ def _best_seconds(call: Callable[[], object]) -> float:
             times.append(time.perf_counter() - start)
         return min(times)
 
-    return float(run_on(thread_count(), best))
+    _best_so_far[key] = min(run_on(thread_count(), best), _best_so_far.get(key, math.inf))
+    return _best_so_far[key]

@@ -7,6 +7,7 @@ from pathlib import Path
 from schedlib.base.errors import SchedlibError
 from schedlib.base.markup import write_page
 from schedlib.base.text import format_table, printable, some_of
+from schedlib.pipeline.report import ByFunction
 from schedlib.profiling import page
 from schedlib.profiling.code import Code
 from schedlib.profiling.limits import Limits
@@ -15,21 +16,14 @@ from schedlib.profiling.rows import HEADER, ProfileRow
 _WORTH_READING = 0.01  # of the time. Reading a function's code means building it again.
 
 
-class Profile(Sequence[ProfileRow]):
+class Profile(ByFunction[ProfileRow]):
     """Rows that print as a table, the longest first. Index it by position or by name."""
 
     def __init__(
         self, rows: Sequence[ProfileRow], codes: Mapping[str, Code], limits: Limits, data: str
     ):
-        self._rows, self._codes, self._limits, self._data = list(rows), codes, limits, data
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, key):  # type: ignore[no-untyped-def]
-        if isinstance(key, str):
-            return {row.function: row for row in self._rows}[key]
-        return self._rows[key]
+        super().__init__(rows)
+        self._codes, self._limits, self._data = codes, limits, data
 
     def __repr__(self) -> str:
         table = format_table(HEADER, [row.cells for row in self._rows])

@@ -39,7 +39,10 @@ class _Axis:
 
 def roofline(rows: Mapping[int, ProfileRow], limits: Limits) -> Element:
     """`rows` are by their place in the table. Each has some flops and some bytes."""
-    top, sizes = max(limits.peaks.values()), sorted(limits.bandwidths)
+    top, sizes = (
+        max(limits.peaks.values()),
+        sorted(limits.bandwidths, key=lambda n: -limits.bandwidths[n]),
+    )
     slopes = {size: limits.bandwidths[size] for size in (sizes[0], sizes[-1])}
     ridges = [peak / slope for peak in limits.peaks.values() for slope in slopes.values()]
     intensities = [row.flops / row.bytes for row in rows.values()]

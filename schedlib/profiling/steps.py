@@ -1,7 +1,8 @@
 """A function as its stores and bindings, and how often one call runs each."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -29,20 +30,36 @@ class Step:
     lanes: int = 1  # of the vectorized loops around it
     is_threaded: bool = False
     is_exact: bool = True  # If not, data or another loop decides `times`, which is a guess.
+    axes: Mapping[ir.Var, int] = field(default_factory=dict)  # of its block, with their extents
 
     @cached_property
-    def operations(self) -> int:
-        """On data, as against addresses. A function such as `exp` counts as one."""
-        data: set[ir.Var] = set()
+    def operations(self) -> list[tuple[ir.Expr, set[ir.Var]]]:
+        """Those on data, as against addresses, each with the variables that it depends on."""
+        data: dict[ir.Var, set[ir.Var]] = {}
 
         def as_variable(load: ir.TensorLoad) -> ir.Var:
-            data.add(var := ir.Var("data", load.ty))
+            var = ir.Var("data", load.ty)
+            is_own = load.source.same_as(getattr(self.stmt, "buffer", None))
+            data[var] = {*self.axes} if is_own else sources(load.indices)
             return var
+
+        def sources(node: Any) -> set[ir.Var]:
+            return {source for var in variables(node) for source in data.get(var, [var])}
 
         value = rewrite(self.stmt.value, ir.TensorLoad, as_variable)
         nodes = [*find(value, _ARITHMETIC), *filter(is_costly_call, find(value, ir.Call))]
         numbers = [node for node in nodes if isinstance(node.ty, ir.PrimType)]
-        return sum(_operations(n) for n in numbers if is_float(n) or variables(n) & data)
+        return [(n, sources(n)) for n in numbers if is_float(n) or variables(n) & data.keys()]
+
+    @property
+    def flops(self) -> float:
+        """What is the same along an axis counts once, as unpacking a weight does for all rows."""
+
+        def repeats(used: set[ir.Var]) -> int:
+            is_plain = used <= self.axes.keys()
+            return math.prod(n for var, n in self.axes.items() if is_plain and var not in used)
+
+        return sum(self.times / repeats(used) * _lanes(node) for node, used in self.operations)
 
     @property
     def is_vector(self) -> bool:
@@ -50,7 +67,7 @@ class Step:
         return self.lanes > 1 or (isinstance(ty, ir.PrimType) and ty.dtype.lanes > 1)
 
 
-def _operations(node: ir.Expr) -> int:
+def _lanes(node: ir.Expr) -> int:
     """An instruction that takes more lanes than it gives is a dot product."""
     lanes = int(node.ty.dtype.lanes)
     if not op_name(node).startswith(("call_llvm", "call_pure_extern")):
@@ -97,7 +114,8 @@ def steps_of(func: tirx.PrimFunc, sizes: Sizes) -> list[Step]:
         elif isinstance(stmt, tirx.While):
             yield from walk(stmt.body, replace(outer, is_exact=False))
         elif isinstance(stmt, s_tir.SBlockRealize):
-            yield from walk(stmt.block.body, outer)
+            axes = {v.var: value_of(v.dom.extent) or 1 for v in stmt.block.iter_vars}
+            yield from walk(stmt.block.body, replace(outer, axes=axes))
         elif isinstance(stmt, tirx.AttrStmt):
             yield from walk(stmt.body, outer)
 

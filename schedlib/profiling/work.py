@@ -9,7 +9,7 @@ from typing import Any
 from tvm import ir, tirx
 
 from schedlib.analysis.ir import bytes_of, dtype_of, find, is_float, is_scheduled
-from schedlib.profiling.steps import Step, counted_steps, sizes_in, steps_of
+from schedlib.profiling.steps import counted_steps, sizes_in, steps_of
 from schedlib.tuning.samples import shape_at
 
 
@@ -36,17 +36,13 @@ def work_of(func: tirx.PrimFunc, constants: Collection[int], arguments: Sequence
         for position, param in enumerate(func.params)
         if tirx.is_buffer_var(param)
     }
-    heaviest = max(steps, key=_flops, default=None)
+    heaviest = max(steps, key=lambda step: step.flops, default=None)
     return Work(
-        flops=round(sum(map(_flops, steps))),
+        flops=round(sum(step.flops for step in steps)),
         bytes=sum(moved.values()),
         constant_bytes=sum(moved.get(position, 0) for position in constants),
         number_type=_number_type(heaviest.stmt.value) if heaviest else "float32",
     )
-
-
-def _flops(step: Step) -> float:
-    return step.times * step.operations
 
 
 def _number_type(value: ir.Expr) -> str:

@@ -48,7 +48,7 @@ def apply_family(sch: Schedule, knobs: Knobs, wanted: str | None, plainly: bool 
     if wanted is not None and wanted not in found:
         raise OtherFamily(f"it is {FAMILIES[found[0]]}, which {wanted!r} does not cover")
     if program.stages:
-        _apply_rules([rule for rule in rules if not rule.takes_whole_function], program, knobs)
+        apply_rules([rule for rule in rules if not rule.takes_whole_function], program, knobs)
     return wanted or found[0]
 
 
@@ -66,7 +66,7 @@ def _match(rule: type[Rule[Any]], program: Program, stage: Stage) -> Any:
         return None
 
 
-def _apply_rules(rules: Sequence[type[Rule[Any]]], program: Program, knobs: Knobs) -> None:
+def apply_rules(rules: Sequence[type[Rule[Any]]], program: Program, knobs: Knobs) -> None:
     """Each rule in turn takes what it can. The heaviest stage's knobs go by their plain names."""
     searched = heaviest = program.heaviest
     if not heaviest.is_reduction:  # It may run in the loops of an earlier stage.

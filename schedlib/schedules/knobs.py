@@ -167,6 +167,11 @@ def chosen(knobs: Knobs) -> dict[str, Any]:
     return {**knobs._proposed, **knobs._pinned}
 
 
+def pin(knobs: Knobs, name: str, value: Value) -> None:
+    """Where no other value can work, whatever was asked."""
+    knobs._pinned = {**knobs._pinned, name: value}
+
+
 def suggest(knobs: Knobs, name: str, values: Suggestion) -> None:
     """Tell a search which values to try first, if the rule knows better than the nearest."""
     knobs._suggestions[name] = values

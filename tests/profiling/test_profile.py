@@ -36,6 +36,12 @@ def test_a_product_has_its_flops_and_bytes():
         profile.assembly("other")
 
 
+def test_what_is_the_same_along_an_axis_counts_once():
+    a, b, k = te.placeholder((4, 8)), te.placeholder((8, 16)), te.reduce_axis((0, 8))
+    c = te.compute((4, 16), lambda i, j: te.sum(a[i, k] * (b[k, j] - 1), k))
+    assert schedlib.profile(te.create_prim_func([a, b, c]))[0].flops == 2 * 4 * 16 * 8 + 8 * 16
+
+
 def test_a_model_is_profiled_as_compile_builds_it():
     profile = schedlib.profile(layers(8), tile_n=16)
     row = profile["fused_matmul_relu"]
