@@ -12,6 +12,7 @@ from pathlib import Path
 import schedlib
 from schedlib.cli import command_parser
 from schedlib.pipeline.report import Row
+from schedlib.profiling.rows import ProfileRow
 from schedlib.rules.families import FAMILIES, family_knobs
 
 
@@ -55,7 +56,8 @@ def knobs():
 
 
 def interface():
-    return [*describe("schedlib", schedlib), *describe("Row", Row), *commands(), *knobs()]
+    rows = [*describe("Row", Row), *describe("ProfileRow", ProfileRow)]
+    return [*describe("schedlib", schedlib), *rows, *commands(), *knobs()]
 
 
 def test_every_public_name_and_signature_is_kept():

@@ -8,7 +8,7 @@ from schedlib.base.text import format_count, format_seconds
 from schedlib.profiling.code import Code
 from schedlib.profiling.limits import Limits
 from schedlib.profiling.roofline import roofline
-from schedlib.profiling.rows import HEADER, ProfileRow
+from schedlib.profiling.rows import HEADER, ProfileRow, cells_of
 from schedlib.target.resolve import target_key
 
 
@@ -49,7 +49,7 @@ def _plot(placed: Mapping[int, ProfileRow], limits: Limits) -> list[Child]:
 
 
 def _cells(place: int, row: ProfileRow) -> list[Child]:
-    return [str(place), tag("a", row.function, href=f"#f{place}"), *row.cells[1:]]
+    return [str(place), tag("a", row.function, href=f"#f{place}"), *cells_of(row)[1:]]
 
 
 def _details(place: int, row: ProfileRow, code: Code) -> Element:

@@ -11,7 +11,7 @@ from schedlib.pipeline.report import ByFunction
 from schedlib.profiling import page
 from schedlib.profiling.code import Code
 from schedlib.profiling.limits import Limits
-from schedlib.profiling.rows import HEADER, ProfileRow
+from schedlib.profiling.rows import HEADER, ProfileRow, cells_of
 
 _WORTH_READING = 0.01  # of the time. Reading a function's code means building it again.
 
@@ -26,7 +26,7 @@ class Profile(ByFunction[ProfileRow]):
         self._codes, self._limits, self._data = codes, limits, data
 
     def __repr__(self) -> str:
-        table = format_table(HEADER, [row.cells for row in self._rows])
+        table = format_table(HEADER, [cells_of(row) for row in self._rows])
         found = [
             printable(f"{row.function}: {finding}")
             for row in self._rows

@@ -23,9 +23,9 @@ class ProfileRow:
     number_type: str  # whose limit of compute it is held against
     schedule: str
 
-    @property
-    def cells(self) -> list[str]:
-        figures = [str(self.calls), format_seconds(self.seconds), f"{self.share:.1%}"]
-        figures += [format_count(self.flops), format_count(self.bytes)]
-        nearness = f"{self.of_limit:.0%} {self.limit}" if self.limit else "-"
-        return [self.function, *figures, nearness, self.schedule]
+
+def cells_of(row: ProfileRow) -> list[str]:
+    figures = [str(row.calls), format_seconds(row.seconds), f"{row.share:.1%}"]
+    figures += [format_count(row.flops), format_count(row.bytes)]
+    nearness = f"{row.of_limit:.0%} {row.limit}" if row.limit else "-"
+    return [row.function, *figures, nearness, row.schedule]
