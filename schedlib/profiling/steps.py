@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -135,6 +135,16 @@ def _inside(loop: tirx.For, extent: int | None, outer: Step) -> Step:
 
 def counted_steps(func: tirx.PrimFunc, arguments: Sequence[Any]) -> list[Step]:
     """By running it once on one thread, with a counter at each step."""
+    kernel, stmts = _with_counters(func)
+    sizes, tally = sizes_in(func, arguments), tvm.runtime.tensor(np.zeros(len(stmts), "int64"))
+    pairs = zip(func.params, arguments, strict=True)
+    kernel(*(_as_taken(param, argument, sizes) for param, argument in pairs), tally)
+    return [*map(Step, stmts, tally.numpy().tolist())]
+
+
+@lru_cache(maxsize=8)
+def _with_counters(func: tirx.PrimFunc) -> tuple[Any, list[tirx.Stmt]]:
+    """Its kernel takes one more array, with an element for each of the steps."""
     plain = to_plain_loops(func, compact=False)
     stmts: list[tirx.Stmt] = []
     total = len(find(plain.body, _STEPS))
@@ -153,10 +163,7 @@ def counted_steps(func: tirx.PrimFunc, arguments: Sequence[Any]) -> list[Step]:
     twin = tirx.PrimFunc([*plain.params, counts], in_root_block(body), attrs=plain.attrs)
     target = resolve_target("llvm")
     kernel = tvm.compile(as_written(twin.with_attr("global_symbol", "main"), target), target)
-    sizes, tally = sizes_in(plain, arguments), tvm.runtime.tensor(np.zeros(total, "int64"))
-    pairs = zip(plain.params, arguments, strict=True)
-    kernel["main"](*(_as_taken(param, argument, sizes) for param, argument in pairs), tally)
-    return [*map(Step, stmts, tally.numpy().tolist())]
+    return kernel["main"], stmts
 
 
 def _as_taken(param: ir.Var, argument: Any, sizes: Sizes) -> Any:

@@ -39,6 +39,7 @@ def threads_alone(sch):
 
 
 @on_each_cpu
+@pytest.mark.long
 def test_default_schedules_have_none(target):
     assert faults(matmul(128, 130, 128), target) == []
     assert faults(mapped(topi.nn.softmax), target) == []

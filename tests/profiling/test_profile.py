@@ -51,6 +51,7 @@ def test_a_model_is_profiled_as_compile_builds_it():
     assert "schedlib.packed" in profile.loops(row.function)
 
 
+@pytest.mark.long
 def test_open_sizes_come_from_sizes_or_from_inputs():
     n = te.var("n", "int64")
     by_sizes = schedlib.profile(layers(n), sizes={"n": [3, 5]})
@@ -71,6 +72,7 @@ def test_ragged_work_is_counted_on_the_data():
         schedlib.profile(bag(), inputs=[arrays[0], arrays[1] + 90, arrays[2]])
 
 
+@pytest.mark.long
 def test_a_work_dir_or_a_schedule_decides_the_loops(tmp_path):
     store(tmp_path, func := matmul(16, 48, 20), {2: 1e-6})
     assert schedlib.profile(func, work_dir=tmp_path)["main"].schedule == "tuned dense"
@@ -95,6 +97,7 @@ def test_bad_arguments(settings, message):
         schedlib.profile(matmul(2, 2, 2), **settings)
 
 
+@pytest.mark.long
 def test_each_type_of_number_has_its_own_limit():
     profile = schedlib.profile(module(a=int8_matmul(8, 16, 32)[0], b=matmul(4, 4, 4, "float64")))
     assert {row.function: row.number_type for row in profile} == {"a": "int8", "b": "float64"}

@@ -32,6 +32,12 @@ def test_it_takes_inputs_and_returns_outputs_and_is_still_a_kernel(tmp_path):
         assert_close(c.numpy(), a @ b)
 
 
+def test_a_function_that_is_already_scheduled():
+    a, b = random_array(rng, (5, 30)), random_array(rng, (30, 7))
+    func = matmul(5, 7, 30).without_attr("tirx.noalias")
+    assert_close(loaded(schedlib.apply_schedule(func, block_k=8))(a, b)[0], a @ b)
+
+
 def test_open_shapes_follow_from_arrays_and_numbers():
     n, count = te.var("n"), te.var("count")
     x, y = te.placeholder((n + 1,)), te.placeholder((n,))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tvm
-from support import HOST, TARGETS, check, check_against, long_after, pick, random_inputs, seeds
+from support import HOST, TARGETS, check, check_against, pick, random_inputs, seeds
 from tvm import s_tir, te, tirx, topi
 from tvm.script import tirx as T
 
@@ -59,7 +59,8 @@ def test_the_rules_take_the_other_stages_and_leave_yours():
     check_against(mod, layers())
 
 
-@pytest.mark.parametrize("seed", long_after(1, seeds(8)))
+@pytest.mark.long
+@pytest.mark.parametrize("seed", seeds(8))
 def test_any_stages_may_be_yours(seed):
     rng = np.random.default_rng(seed)
     names = rng.choice(["first", "biased", "second", "summed"], rng.integers(1, 4), replace=False)
@@ -75,6 +76,7 @@ def test_any_stages_may_be_yours(seed):
     check_against(mod, layers(), target)
 
 
+@pytest.mark.long
 def test_a_product_reads_in_place_what_tvm_cannot_pack():
     x, k, r = te.placeholder((40, 40)), te.reduce_axis((0, 40)), te.reduce_axis((0, 40))
     first = te.compute(x.shape, lambda i, j: te.sum(x[i, k] * x[k, j], k), "first")
@@ -92,6 +94,7 @@ def test_a_product_reads_in_place_what_tvm_cannot_pack():
     check_against(mod, func)
 
 
+@pytest.mark.long
 def test_a_stage_after_your_scan_is_scheduled():
     @T.prim_func(s_tir=True)
     def func(x: T.Buffer((9, 40)), y: T.Buffer((9, 40))):
@@ -115,6 +118,7 @@ def test_a_stage_after_your_scan_is_scheduled():
     check(mod, [x], 2 * x.cumsum(0), name="func")
 
 
+@pytest.mark.long
 def test_with_nothing_of_yours_it_is_the_default_and_names_do_not_clash():
     def mine(sch, knobs):
         knobs.choice("tile_m", [7])
@@ -129,6 +133,7 @@ def test_with_nothing_of_yours_it_is_the_default_and_names_do_not_clash():
         schedule_rest(s_tir.Schedule(layers()), HOST)
 
 
+@pytest.mark.long
 def test_on_a_gpu_each_other_stage_gets_threads():
     def mine(sch, knobs):
         i, j, _ = sch.get_loops("first")

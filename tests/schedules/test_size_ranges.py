@@ -84,6 +84,7 @@ def test_weights_are_stored_once_and_several_symbols_count_together(dtype):
         assert_close(model(x)[0], np.maximum(np.float64(x) @ weights, 0))
 
 
+@pytest.mark.long
 def test_arguments_that_overlap_and_sizes_that_are_numbers():
     m, r = te.var("m"), te.reduce_axis((0, 96))
     a, b = te.placeholder((m, 96)), te.placeholder((96, 96))
@@ -116,6 +117,7 @@ def rows_in_groups(sch, knobs):
     sch.split(sch.get_loops("C")[0], [None, knobs.choice("rows", [1, 4])])
 
 
+@pytest.mark.long
 def test_a_search_keeps_a_winner_for_each_range_and_it_reloads(tmp_path, monkeypatch):
     def seconds(candidate):
         """Groups of 4 are faster at 100 rows, and slower at one."""

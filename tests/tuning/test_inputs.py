@@ -40,6 +40,7 @@ def tune(mod, work_dir, **settings):
     )
 
 
+@pytest.mark.long
 def test_a_function_is_timed_on_its_inputs_and_older_times_give_way(tmp_path, raced):
     with pytest.warns(SchedlibWarning, match="work of bag depends on its data.*inputs"):
         made_up = tune(bag(), tmp_path, schedule=in_groups)
