@@ -12,6 +12,7 @@ import warnings
 import numpy as np
 import tvm
 from gpu_kernels import Kernels
+from irregular_programs import Irregular
 from machine_code import compiled
 from relax_programs import Graph
 from simt import emulate
@@ -32,7 +33,8 @@ KNOBS = {
     "block_k": [1, 6, 20],
     "vectors": [1, 2, 4],
     **{name: [True, True, False] for name in ("blocking", "reorder", "vectorize", "unroll")},
-    **{name: [True, False] for name in ("parallel", "packed")},
+    **{name: [True, False] for name in ("parallel", "packed", "prefetch")},
+    "split": ["columns", "rows"],
 }
 
 
@@ -47,8 +49,12 @@ def random_settings(chance):
     return chance.choice(TARGETS), {"vector_math": chance.randrange(8) < 7, **knobs}
 
 
-def check_te_program(chance, say=print):
-    program = Program(chance)
+def check_irregular_program(chance, say=print):
+    check_te_program(chance, say, Irregular)
+
+
+def check_te_program(chance, say=print, make=Program):
+    program = make(chance)
     target, settings = random_settings(chance)
     sizes = {dim.extent.name: dim.size for dim in program.symbols}
     say(f"{program.func.script()}\n{sizes} {target.attrs['mcpu']} {settings}")
@@ -148,6 +154,10 @@ def hunt(check, seeds):
 
 if __name__ == "__main__":
     kind, first, count = sys.argv[1], *map(int, sys.argv[2:])
-    checks = {"te": check_te_program, "relax": check_relax_graph}
+    checks = {
+        "te": check_te_program,
+        "irregular": check_irregular_program,
+        "relax": check_relax_graph,
+    }
     checks |= {"cuda": check_cuda_program, "gpu": check_program_on_gpu}
     sys.exit(hunt(checks[kind], range(first, first + count)))

@@ -19,25 +19,23 @@ def doubler(n=100):
 
 
 @T.prim_func(s_tir=True)
-def prefix_sum(a: T.Buffer((64,), "float32"), b: T.Buffer((64,), "float32")):
-    b[0] = a[0]
-    for i in range(1, 64):
-        with T.sblock("scan"):
-            v = T.axis.opaque((1, 64), i)
-            b[v] = b[v - 1] + a[v]
-
-
-@T.prim_func(s_tir=True)
-def shift_in_place(a: T.Buffer((64,), "float32")):
-    for i in range(63):
-        with T.sblock("shift"):
-            v = T.axis.remap("S", [i])
-            a[v] = a[v + 1]
-
-
-@T.prim_func(s_tir=True)
-def scatter(at: T.Buffer((64,), "int32"), out: T.Buffer((8,), "int32")):
+def halving(a: T.Buffer((64,), "float32")):
     for i in range(64):
+        while a[i] > T.float32(1):
+            a[i] = a[i] / T.float32(2)
+
+
+@T.prim_func(s_tir=True)
+def split_by_hand(a: T.Buffer((64,), "float32"), b: T.Buffer((64,), "float32")):
+    for i, j in T.grid(8, 8):
+        with T.sblock("copy"):
+            v = T.axis.spatial(64, i * 8 + j)
+            b[v] = a[v]
+
+
+@T.prim_func(s_tir=True)
+def unrolled_scatter(at: T.Buffer((64,), "int32"), out: T.Buffer((8,), "int32")):
+    for i in T.unroll(64):
         with T.sblock("scatter"):
             v = T.axis.remap("S", [i])
             out[at[v]] = v
@@ -81,7 +79,7 @@ def test_a_second_pass_leaves_scheduled_functions_alone():
 
 @pytest.mark.parametrize(
     ("func", "reason"),
-    [(prefix_sum, "perfect nests"), (shift_in_place, "in place"), (scatter, "scatters")],
+    [(halving, "while loop"), (split_by_hand, "split"), (unrolled_scatter, "already scheduled")],
 )
 def test_a_function_that_no_rule_fits_keeps_its_body(func, reason):
     with pytest.warns(SchedlibWarning, match=f"will be slow.*{reason}"):

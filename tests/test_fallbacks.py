@@ -98,13 +98,13 @@ def test_what_stock_tvm_cannot_build_either_is_one_error():
         schedlib.compile(te.create_prim_func([x, y]))
 
 
-def test_a_scan_warns_once_whatever_the_call(tmp_path):
+def test_a_sort_warns_once_whatever_the_call(tmp_path):
     x = te.placeholder((64,))
-    mod = module(scan=te.create_prim_func([x, topi.cumsum(x)]), product=matmul(9, 9, 9))
+    mod = module(sort=te.create_prim_func([x, topi.sort(x)]), product=matmul(9, 9, 9))
     tune = lambda: schedlib.tune(mod, work_dir=tmp_path, max_trials=0, progress=False)
     calls = [lambda: schedlib.apply_schedule(mod), lambda: schedlib.compile(mod), tune]
     for call in [*calls, lambda: schedlib.load_tuning(mod, tmp_path)]:
-        assert "will be slow. scan: it" in warned_once(call)[1]
+        assert "will be slow. sort: it" in warned_once(call)[1]
 
 
 @pytest.mark.parametrize(

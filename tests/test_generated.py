@@ -3,7 +3,12 @@
 import os
 
 import pytest
-from generated_checks import check_cuda_program, check_relax_graph, check_te_program
+from generated_checks import (
+    check_cuda_program,
+    check_irregular_program,
+    check_relax_graph,
+    check_te_program,
+)
 from hypothesis import HealthCheck, given, note, seed, settings
 from hypothesis import strategies as st
 from support import SCALE
@@ -27,14 +32,23 @@ def run(check, count, number):
     program()
 
 
-@pytest.mark.parametrize(("check", "count"), [(check_te_program, 24), (check_relax_graph, 5)])
+@pytest.mark.parametrize(
+    ("check", "count"),
+    [(check_te_program, 24), (check_relax_graph, 5), (check_irregular_program, 8)],
+)
 def test_a_few_dozen(check, count):
     run(check, count, 0)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("check", "count"), [(check_te_program, 80), (check_relax_graph, 12), (check_cuda_program, 10)]
+    ("check", "count"),
+    [
+        (check_te_program, 80),
+        (check_relax_graph, 12),
+        (check_cuda_program, 10),
+        (check_irregular_program, 50),
+    ],
 )
 def test_a_hundred_more(check, count):
     run(check, count, 1)

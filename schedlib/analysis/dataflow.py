@@ -97,7 +97,7 @@ def takes_each_once(stages: Sequence[Stage], producer: Stage, reader: Stage) -> 
 def row_group(stages: Sequence[Stage]) -> list[Member]:
     """All the stages, mapped onto the first reduction's rows, if no row needs another's results."""
     first = next((stage for stage in stages if stage.is_reduction), None)
-    if first is None or not first.spatial:
+    if first is None or not first.spatial or any(stage.is_irregular for stage in stages):
         return []
     made = {buffer for stage in stages for buffer in stage.outputs}
     if any(r.buffer in made and find(r.indices, ir.TensorLoad) for s in stages for r in s.reads):
@@ -141,8 +141,8 @@ def _only_moves_data(stage: Stage) -> bool:
 
 def _can_host(host: Stage, stage: Stage) -> bool:
     """Operands of a register tile are read many times, so only free work may move into it."""
-    if not host.is_reduction:
-        return True
+    if host.is_irregular or not host.is_reduction:
+        return not host.is_irregular
     if is_contraction(host):
         return _only_moves_data(stage) or _is_foreign_packing(host, stage)
     windowed = any(slides(host, read) for read in host.reads)

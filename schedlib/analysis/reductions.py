@@ -43,7 +43,7 @@ def has_known_reducer(stage: Stage) -> bool:
 def is_contraction(stage: Stage) -> bool:
     """Whether a stage sums products of two or more operands, and reuses at least one of them."""
     parts = split_updates(stage.block.body) if stage.is_reduction else None
-    if not parts or stage.is_costly:
+    if not parts or stage.is_irregular or stage.is_costly:
         return False
     if not all(combiner is tirx.Add and _products(term) for combiner, term in parts):
         return False

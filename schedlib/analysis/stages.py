@@ -1,11 +1,12 @@
 """A function as a list of stages: perfect loop nests around one block each."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from tvm import DataType, ir, s_tir, sym, tirx
 from tvm_ffi import StructuralKey
@@ -26,6 +27,7 @@ from schedlib.analysis.ir import (
     static,
     variables,
 )
+from schedlib.base import marks
 from schedlib.base.errors import DoesNotFit
 
 # What defaults guess of an extent that is known only at run time. A result may never rest on it.
@@ -120,6 +122,11 @@ class Stage:
     writes: tuple[Access, ...]
 
     @property
+    def is_irregular(self) -> bool:
+        """Whether it scans, scatters or loops by its data. Only its buffers are then known."""
+        return marks.IRREGULAR in self.block.annotations
+
+    @property
     def spatial(self) -> list[Axis]:
         """The output's axes, without those of extent 1."""
         return [axis for axis in self.axes if not axis.is_reduction and axis.guessed_size > 1]
@@ -131,7 +138,7 @@ class Stage:
 
     @property
     def is_reduction(self) -> bool:
-        return any(axis.is_reduction for axis in self.axes)
+        return self.is_irregular or any(axis.is_reduction for axis in self.axes)
 
     @property
     def is_static(self) -> bool:
@@ -139,6 +146,8 @@ class Stage:
 
     @property
     def guessed_iterations(self) -> int:
+        if self.is_irregular:
+            return max(math.prod(map(guess, a.buffer.ty.shape)) for a in self.reads + self.writes)
         return guessed_volume(self.axes)
 
     @cached_property
@@ -193,14 +202,28 @@ def obstacle_to_scheduling(func: tirx.PrimFunc) -> str | None:
     return None
 
 
-def read_stages(func: tirx.PrimFunc) -> list[Stage]:
+def notes_on(nest: tirx.Stmt) -> Mapping[str, Any]:
+    """The annotations of a perfect nest's block."""
+    realize = perfect_nest(nest)[1]
+    return realize.block.annotations if isinstance(realize, s_tir.SBlockRealize) else {}
+
+
+def nests_of(func: tirx.PrimFunc) -> list[tirx.Stmt]:
+    """One for each stage."""
+    nests = statements(func.body.block.body)
+    return [nest for nest in nests if not is_empty(nest) and marks.STAND_IN not in notes_on(nest)]
+
+
+def read_stages(func: tirx.PrimFunc, irregular: bool = False) -> list[Stage]:
     """The stages of an unscheduled function, in order. Raises `DoesNotFit` for any other form."""
     if obstacle := obstacle_to_scheduling(func):
         raise DoesNotFit(obstacle)
     root = func.body.block
     if root.match_buffers or root.iter_vars or root.init is not None:
         raise DoesNotFit("its outermost block is more than a list of loops")
-    stages = [read_stage(nest) for nest in statements(root.body) if not is_empty(nest)]
+    stages = [*map(read_stage, nests_of(func))]
+    if not irregular and any(stage.is_irregular for stage in stages):
+        raise DoesNotFit("it scans, scatters or has a loop whose length depends on its data")
     used: set[ir.Var] = set()
     for stage in stages:
         used |= stage.inputs
@@ -244,6 +267,8 @@ def check_plain_block(realize: tirx.Stmt) -> None:
 
 
 def read_stage(nest: tirx.Stmt) -> Stage:
+    if marks.IRREGULAR in notes_on(nest):
+        return _read_irregular(nest.block)
     loops, nest = perfect_nest(nest)
     for loop in loops:
         check_plain_loop(loop)
@@ -284,6 +309,15 @@ def read_stage(nest: tirx.Stmt) -> Stage:
     if variables(block.init) & {axis.var for axis in axes if axis.is_reduction}:
         raise DoesNotFit("its initial value depends on an axis that it reduces")
     return stage
+
+
+def _read_irregular(block: s_tir.SBlock) -> Stage:
+    own = [allocation.buffer for allocation in find(block, tirx.AllocBuffer)]
+    own += [buffer for inner in find(block, s_tir.SBlock) for buffer in inner.alloc_buffers]
+    stored = dict.fromkeys(store.buffer for store in find(block, tirx.BufferStore))
+    reads = [Access(region.source, (), frozenset()) for region in block.reads]
+    writes = [Access(buffer, (), frozenset()) for buffer in stored if buffer not in set(own)]
+    return Stage(block, (), tuple(reads), tuple(writes))
 
 
 def _read_axes(loops: list[tirx.For], realize: s_tir.SBlockRealize) -> list[Axis]:

@@ -28,7 +28,7 @@ def obstacle_to_tuning(func: tirx.PrimFunc, on_gpu: bool) -> str | None:
 def obstacle_to_running(func: tirx.PrimFunc) -> str | None:
     for param in func.params:
         if tirx.is_buffer_var(param):
-            if param.ty.strides or static(param.ty.elem_offset) != 0:
+            if param.ty.strides or static(param.ty.elem_offset):  # An open offset may be 0.
                 return "it takes an array with strides or an offset of its own"
         elif not isinstance(param.ty, ir.PrimType):
             return "it takes a raw pointer"

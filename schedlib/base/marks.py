@@ -23,6 +23,13 @@ PREFETCH = "schedlib.prefetch"
 PACK = "schedlib.pack"
 # On a block: its integer sums may use saturating instructions.
 SATURATE = "schedlib.saturate"
+# On a block: it holds a nest that scans, scatters or loops by its data, as that was spelled.
+IRREGULAR = "schedlib.irregular"
+# On an empty block after that one: it only shows TVM that a buffer has been written.
+STAND_IN = "schedlib.stand_in"
+# On blocks, with a group's number: its rule writes this one's loops; this elementwise one is
+# computed where the group loads it; this one runs inside the group's loops.
+LEADS, FEEDS, JOINS = "schedlib.leads", "schedlib.feeds", "schedlib.joins"
 # On the loop over a GPU tile's depth: its body fetches and multiplies. Keep so many tiles at once.
 STAGES = "schedlib.stages"
 # On that loop too: its products run in the background, as `wgmma`'s do.

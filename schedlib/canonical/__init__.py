@@ -14,6 +14,7 @@ from schedlib.base.errors import DoesNotFit
 from schedlib.canonical.computes import read_compute, write_function
 from schedlib.canonical.cover import uncovered_blocks, with_provable_cover
 from schedlib.canonical.extents import has_mixed_widths, with_one_width, without_empty_loops
+from schedlib.canonical.irregular import with_irregular_stages
 from schedlib.canonical.merging import merge_elementwise
 from schedlib.canonical.terms import repeats_a_call
 from schedlib.canonical.versions import check_earlier_reads, write_once
@@ -34,6 +35,16 @@ def respell(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """The same, but raises `DoesNotFit` with the reason if it has none."""
     if _is_canonical(func):
         return func
+    try:
+        return _as_computes(func)
+    except DoesNotFit as reason:
+        try:
+            return with_provable_cover(with_irregular_stages(func))
+        except DoesNotFit:
+            raise reason from None
+
+
+def _as_computes(func: tirx.PrimFunc) -> tirx.PrimFunc:
     if obstacle := obstacle_to_scheduling(func):
         raise DoesNotFit(obstacle)
     params = list(func.params)
@@ -49,9 +60,11 @@ def respell(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 def _is_canonical(func: tirx.PrimFunc) -> bool:
     try:
-        stages = read_stages(func)
+        stages = read_stages(func, irregular=True)
     except DoesNotFit:
         return False
+    if any(stage.is_irregular for stage in stages):
+        return True
     is_long = len(stages) > _MAX_STAGES
     if is_long or has_mixed_widths(func) or any(map(repeats_a_call, stages)):
         return False

@@ -119,7 +119,7 @@ def read_compute(nest: tirx.Stmt) -> Compute:
 def write_function(
     original: tirx.PrimFunc, params: list[ir.Var], computes: Sequence[Compute]
 ) -> tirx.PrimFunc:
-    nests = [_write_nest(compute, f"{compute.name}_{i}") for i, compute in enumerate(computes)]
+    nests = [write_nest(compute, f"{compute.name}_{i}") for i, compute in enumerate(computes)]
     used = [var for var in find(nests, ir.Var) if tirx.is_buffer_var(var)]
     scratch = [buffer for buffer in dict.fromkeys(used) if buffer not in set(params)]
     body = in_root_block(sequence(nests), scratch)
@@ -271,7 +271,7 @@ def _rectangular(compute: Compute) -> Compute:
     return replace(compute, reduced=reduced, terms={}, values=values)
 
 
-def _write_nest(compute: Compute, name: str) -> tirx.Stmt:
+def write_nest(compute: Compute, name: str) -> tirx.Stmt:
     extents = compute.spatial | compute.reduced
     own = {var: ir.Var(f"v_{var.name}", var.ty) for var in [*extents, *compute.terms]}
     loops = {ir.Var(var.name, var.ty): ir.Range(extent) for var, extent in extents.items()}

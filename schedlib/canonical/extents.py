@@ -7,10 +7,9 @@ from tvm import ir, tirx
 from schedlib.analysis.edits import rewrite, substitute
 from schedlib.analysis.effects import COMPARISONS
 from schedlib.analysis.ir import dtype_of, find, static
+from schedlib.analysis.polynomials import widened
 from schedlib.base.errors import DoesNotFit
 from schedlib.canonical.computes import Compute, Loops
-
-_ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.FloorDiv, tirx.FloorMod, tirx.Min, tirx.Max)
 
 
 def without_empty_loops(computes: list[Compute]) -> list[Compute]:
@@ -36,41 +35,39 @@ def with_one_width(
 ) -> tuple[list[ir.Var], list[Compute]]:
     """Every shape, loop and index in int64. An index that is used as a value keeps its type."""
     used = [*params, *(b for c in computes for b in (*c.values, *(x.source for x in c.loads)))]
-    buffers = {buffer: _wide_buffer(buffer) for buffer in used if tirx.is_buffer_var(buffer)}
+    buffers = wide_buffers(used)
+    return [buffers.get(param, param) for param in params], [in_int64(c, buffers) for c in computes]
 
+
+def wide_buffers(used: list[ir.Var]) -> dict[ir.Var, ir.Var]:
+    return {buffer: _wide_buffer(buffer) for buffer in used if tirx.is_buffer_var(buffer)}
+
+
+def in_int64(compute: Compute, buffers: dict[ir.Var, ir.Var]) -> Compute:
     def widen(node: ir.Expr) -> ir.Expr:
         if isinstance(node, ir.TensorLoad):
-            return tirx.BufferLoad(buffers[node.source], [*map(_wide, node.indices)])
+            return tirx.BufferLoad(buffers[node.source], [*map(widened, node.indices)])
         is_about_indices = dtype_of(node.a) == "int32" and not find(node, ir.TensorLoad)
-        return type(node)(_wide(node.a), _wide(node.b)) if is_about_indices else node
+        return type(node)(widened(node.a), widened(node.b)) if is_about_indices else node
 
-    def widened(compute: Compute) -> Compute:
-        wide = {var: ir.Var(var.name, "int64") for var in compute.spatial | compute.reduced}
-        as_before = {old: new.astype(dtype_of(old)) for old, new in wide.items()}
-        compute = compute.mapped(lambda x: substitute(x, as_before))
-        compute = compute.mapped(lambda x: rewrite(x, (ir.TensorLoad, *COMPARISONS), widen))
-        return replace(
-            compute,
-            spatial={wide[var]: _wide(extent) for var, extent in compute.spatial.items()},
-            reduced={wide[var]: _wide(extent) for var, extent in compute.reduced.items()},
-            values={buffers[buffer]: value for buffer, value in compute.values.items()},
-            inits={buffers[buffer]: value for buffer, value in compute.inits.items()},
-        )
-
-    return [buffers.get(param, param) for param in params], [*map(widened, computes)]
+    wide = {var: ir.Var(var.name, "int64") for var in compute.spatial | compute.reduced}
+    as_before = {old: new.astype(dtype_of(old)) for old, new in wide.items()}
+    compute = compute.mapped(lambda x: substitute(x, as_before))
+    compute = compute.mapped(lambda x: rewrite(x, (ir.TensorLoad, *COMPARISONS), widen))
+    return replace(
+        compute,
+        spatial={wide[var]: widened(extent) for var, extent in compute.spatial.items()},
+        reduced={wide[var]: widened(extent) for var, extent in compute.reduced.items()},
+        values={buffers[buffer]: value for buffer, value in compute.values.items()},
+        inits={buffers[buffer]: value for buffer, value in compute.inits.items()},
+    )
 
 
 def _wide_buffer(buffer: ir.Var) -> ir.Var:
-    if buffer.ty.strides or static(buffer.ty.elem_offset) != 0:
+    if buffer.ty.strides:
         raise DoesNotFit("it mixes int32 and int64 extents in a buffer with strides of its own")
-    shape = [*map(_wide, buffer.ty.shape)]
-    return tirx.decl_buffer(shape, dtype_of(buffer), buffer.name, scope=buffer.scope())
-
-
-def _wide(index: ir.Expr) -> ir.Expr:
-    if dtype_of(index) == "int32" and isinstance(index, _ARITHMETIC):
-        return type(index)(_wide(index.a), _wide(index.b))
-    is_narrowed = isinstance(index, tirx.Cast) and isinstance(index.value, ir.Var)
-    if is_narrowed and (dtype_of(index), dtype_of(index.value)) == ("int32", "int64"):
-        return index.value
-    return index.astype("int64")
+    shape = [*map(widened, buffer.ty.shape)]
+    offset = None if static(buffer.ty.elem_offset) == 0 else buffer.ty.elem_offset
+    return tirx.decl_buffer(
+        shape, dtype_of(buffer), buffer.name, elem_offset=offset, scope=buffer.scope()
+    )

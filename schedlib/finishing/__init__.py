@@ -51,7 +51,8 @@ from schedlib.finishing.steps.tasks import collapse_tasks
 from schedlib.finishing.steps.tiles import use_micro_kernels
 from schedlib.finishing.steps.transposes import transpose_in_registers
 from schedlib.finishing.steps.vector_math import call_lane_by_lane, inline_math
-from schedlib.kernels import with_written_nest
+from schedlib.kernels import with_written_groups, with_written_nest
+from schedlib.schedules.nest_rule import with_groups_gathered
 from schedlib.target.cpu import cpu_of
 from schedlib.target.resolve import is_cpu
 
@@ -59,8 +60,8 @@ _LOOP_MARKS = (marks.TILE, marks.LANES, marks.COLLAPSE)
 
 
 def finish(func: tirx.PrimFunc, options: Options, constants: Collection[int]) -> tirx.PrimFunc:
-    func = with_written_nest(_exact(func, options.target))
-    func, target = _mended(overlap.read_earlier_in_place(func)), options.target
+    func = with_groups_gathered(with_written_nest(_exact(func, target := options.target)))
+    func = with_written_groups(_mended(overlap.read_earlier_in_place(func)))
     func = _for_cpu(func, options, constants) if is_cpu(target) else gpu.finish(func, options)
     return func.with_attr("tirx.is_scheduled", True)
 

@@ -59,6 +59,9 @@ def family_knobs(target: Target, family: str | None) -> dict[str, Domain]:
 
 
 def _match(rule: type[Rule[Any]], program: Program, stage: Stage) -> Any:
+    concerned = program.stages if rule.takes_whole_function else [stage]
+    if not rule.takes_irregular_stages and any(s.is_irregular for s in concerned):
+        return None
     try:
         return rule.match(program, stage)
     except DoesNotFit as reason:

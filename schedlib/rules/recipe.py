@@ -86,11 +86,11 @@ def first_fit(
 
     A user's scheduler sees the function as it is, and a built-in one sees its canonical spelling.
     """
-    if not isinstance(func.body, SBlockRealize):
-        raise DoesNotFit(obstacle_to_scheduling(func))
 
     def attempt(scheduler: Scheduler) -> ScheduleRun:
         spelled = respell(func) if scheduler.is_builtin and may_respell else func
+        if not isinstance(spelled.body, SBlockRealize):
+            raise DoesNotFit(obstacle_to_scheduling(func))
         return run_scheduler(scheduler, spelled, Knobs(target, pinned))
 
     for scheduler in schedulers[:-1]:

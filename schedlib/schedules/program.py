@@ -9,8 +9,9 @@ from tvm.target import Target
 
 from schedlib.analysis.dataflow import Member, consumers, epilogue_of, inline_stages, is_one_store
 from schedlib.analysis.reductions import is_contraction
-from schedlib.analysis.stages import Access, Axis, Stage, read_stage, read_stages
+from schedlib.analysis.stages import Access, Axis, Stage, nests_of, read_stage, read_stages
 from schedlib.base import marks
+from schedlib.target.resolve import is_cpu
 
 
 class Program:
@@ -21,17 +22,23 @@ class Program:
         func = function_of(sch)
         self.params: set[ir.Var] = set(func.params)
         self.constants = {func.params[int(i)] for i in func.attrs.get(marks.CONSTANTS, [])}
-        self.stages = read_stages(func)
+        self._read_stages()
         self.root = root_block(sch)
-        self.blocks = dict(zip(self.stages, sch.get_child_blocks(self.root), strict=True))
+        blocks = sch.get_child_blocks(self.root)
+        blocks = [block for block in blocks if marks.STAND_IN not in sch.get(block).annotations]
+        self.blocks = dict(zip(self.stages, blocks, strict=True))
+
+    def _read_stages(self) -> None:
+        self.func = function_of(self.sch)
+        self.stages = read_stages(self.func, irregular=is_cpu(self.target))
+        self.nests = dict(zip(self.stages, nests_of(self.func), strict=True))
         self.pending = list(self.stages)
 
     def inline(self) -> None:
         """Put the function in normal form, by inlining what is not worth storing."""
         if len(kept := inline_stages(self.sch, self.blocks, self.params)) < len(self.blocks):
-            self.stages = read_stages(function_of(self.sch))
+            self._read_stages()
             self.blocks = dict(zip(self.stages, kept, strict=True))
-            self.pending = list(self.stages)
 
     @property
     def heaviest(self) -> Stage:
@@ -93,7 +100,7 @@ class Program:
 
 
 def heaviness(stage: Stage) -> tuple[bool, bool, int]:
-    return is_contraction(stage), stage.is_reduction, stage.guessed_iterations
+    return is_contraction(stage) or stage.is_irregular, stage.is_reduction, stage.guessed_iterations
 
 
 def function_of(sch: Schedule) -> tirx.PrimFunc:

@@ -21,6 +21,7 @@ class Rule(Generic[View]):
     families: ClassVar[tuple[str, ...]]  # It is offered only the stages of these.
     # Then it is offered the heaviest stage before any is inlined, and answers for them all.
     takes_whole_function: ClassVar[bool] = False
+    takes_irregular_stages: ClassVar[bool] = False
 
     def __init__(self, program: Program, view: View, knobs: Knobs):
         self.program, self.view, self.knobs = program, view, knobs

@@ -97,7 +97,7 @@ class Plan:
 
     def _add(self, name: str, subject: Subject) -> None:
         outcomes = self._pipeline.outcomes
-        if obstacle := obstacle_to_tuning(subject.func, not is_cpu(self._target)):
+        if obstacle := obstacle_to_tuning(subject.canonical, not is_cpu(self._target)):
             default = by_default(subject, self._schedulers, self._target, self._pinned)
             same = default.row.reason == obstacle
             outcomes[name] = default if same else default.because(f"not tuned: {obstacle}")

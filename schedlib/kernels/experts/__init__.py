@@ -1,0 +1,1 @@
+"""Products whose weights are chosen by an index, as in a mixture of experts."""

@@ -1,0 +1,1 @@
+"""Scans and recurrences: threads and vectors across the independent axes."""

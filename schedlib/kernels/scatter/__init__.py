@@ -1,0 +1,1 @@
+"""Stores whose place comes from data, such as scatter-adds."""
