@@ -5,10 +5,12 @@ from typing import Any
 
 import tvm_ffi
 from tvm import ir, s_tir, sym, tirx
+from tvm.target import codegen
 
-from schedlib.analysis.ir import dtype_of, is_empty, same, statements
+from schedlib.analysis.ir import dtype_of, is_empty, op_name, same, statements
 
 Place = Callable[..., tuple[ir.Var, list[Any]]]
+_PREFETCH = codegen.llvm_lookup_intrinsic_id("llvm.prefetch")
 
 
 def rewrite(
@@ -88,6 +90,22 @@ def without_empty(stmt: tirx.Stmt) -> tirx.Stmt:
 
 def stored(element: ir.TensorLoad, value: ir.Expr) -> tirx.BufferStore:
     return tirx.BufferStore(element.source, value, element.indices)
+
+
+def prefetch(address: ir.Expr, offset: Any) -> tirx.Stmt:
+    """Into L2, from so many bytes on. It never faults, so it may look past a buffer's end."""
+    reading, into_l2, data = 0, 2, 1
+    ahead = tirx.handle_add_byte_offset(address, offset)
+    call = tirx.call_llvm_intrin("void", "llvm.prefetch", ahead, reading, into_l2, data)
+    return tirx.Evaluate(call)
+
+
+def without_prefetches(stmt: tirx.Stmt) -> tirx.Stmt:
+    def drop(hint: tirx.Evaluate) -> tirx.Stmt:
+        is_call = op_name(hint.value) == "call_llvm_intrin"
+        return tirx.Evaluate(0) if is_call and int(hint.value.args[0]) == _PREFETCH else hint
+
+    return rewrite(stmt, tirx.Evaluate, drop)
 
 
 def region_at(buffer: ir.Var, indices: Sequence[ir.Expr]) -> ir.TensorRegion:

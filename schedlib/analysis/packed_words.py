@@ -44,9 +44,15 @@ class NibbleProduct:
 
     def term(self, k: ir.Expr) -> ir.Expr:
         """The zero point's whole share is taken in the first step."""
-        zero = MIDDLE if self.zero is None else self.zero.astype("int32")
-        excess = tirx.Select(k == constant_like(k, 0), self.total * zero, 0)
-        whole = self.inputs.astype("int32") * field(self.words, k, 4) - excess
+        excess = tirx.Select(k == constant_like(k, 0), self.excess, 0)
+        return self.scaled(self.inputs.astype("int32") * field(self.words, k, 4) - excess)
+
+    @property
+    def excess(self) -> ir.Expr:
+        """What the zero point adds to a block's sum."""
+        return self.total * (MIDDLE if self.zero is None else self.zero.astype("int32"))
+
+    def scaled(self, whole: ir.Expr) -> ir.Expr:
         return whole.astype("float32") * (self.scales[0] * self.scales[1])
 
     @classmethod

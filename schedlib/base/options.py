@@ -11,7 +11,7 @@ from schedlib.base.errors import SchedlibError
 ScheduleLike: TypeAlias = str | Callable[..., Any]
 Selection: TypeAlias = str | Iterable[str] | None
 AUTO, GENERIC = "auto", "generic"
-PRECISIONS = ("float32", "bfloat16")
+PRECISIONS = ("float32", "high", "bfloat16")
 
 
 @dataclass(frozen=True)

@@ -5,21 +5,26 @@ from schedlib.forms.integers import INTEGERS
 from schedlib.forms.layouts import LAYOUTS
 from schedlib.forms.offset import OFFSET_CONV, OFFSET_DENSE
 from schedlib.forms.phases import PHASES
+from schedlib.forms.rounded import ROUNDED_ONCE
 from schedlib.forms.tables import TABLES
 from schedlib.forms.whole_groups import WHOLE_GROUPS
 from schedlib.kernels.attention.form import FUSED_ATTENTION
-from schedlib.kernels.winograd.form import WINOGRAD
+from schedlib.kernels.whole_tiles.form import IN_PARTS
+from schedlib.kernels.winograd.form import WINOGRAD, WINOGRAD_4
 
 _IN_ORDER = (
     INTEGERS,
+    ROUNDED_ONCE,
     FUSED_ATTENTION,
     PHASES,
     LAYOUTS,
     TABLES,
     WINOGRAD,
+    WINOGRAD_4,
     OFFSET_DENSE,
     OFFSET_CONV,
     WHOLE_GROUPS,
+    *IN_PARTS,
     IN_PLACE,
 )
 FORMS = {form.name: form for form in _IN_ORDER}

@@ -23,7 +23,7 @@ from schedlib.analysis.reductions import product_types
 from schedlib.analysis.stages import Access, Stage, guessed_volume, read_stages
 from schedlib.graph.form import Context, Form, Level, Rewrite
 from schedlib.graph.integers.values import BYTES, offset
-from schedlib.intrinsics.micro_kernels import best_input_type
+from schedlib.intrinsics.micro_kernels import best_input_type, has_matrix_unit
 from schedlib.target.cpu import cpu_of
 
 # With fewer rows or columns, the extra pass over the other side costs what the instruction gains.
@@ -31,7 +31,7 @@ _ENOUGH = 32
 
 
 def _rewrite(func: tirx.PrimFunc, context: Context) -> Rewrite | None:
-    if not (wanted := best_input_type(cpu_of(context.target))):
+    if not (wanted := best_input_type(cpu := cpu_of(context.target))):
         return None
     fixed = {func.params[position] for position in context.constants}
     for position, stage in enumerate(read_stages(func)):
@@ -43,6 +43,7 @@ def _rewrite(func: tirx.PrimFunc, context: Context) -> Rewrite | None:
         is_whole = panel.is_plain and set(stage.reduced) <= panel.axes and len(stage.inputs) == 2
         if is_wrong and is_whole and panel.buffer not in fixed:
             pays = min(guessed_volume(view.outer_rows) * view.rows, view.columns) >= _ENOUGH
+            pays = pays and not has_matrix_unit(cpu, types)  # That takes either sign.
             return Rewrite(_shifted(func, position, stage, strip, panel, wanted), pays)
     return None
 

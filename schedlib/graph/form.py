@@ -10,9 +10,12 @@ from tvm import ir, tirx
 from tvm.target import Target
 
 from schedlib.analysis.ir import find
+from schedlib.base.options import PRECISIONS
 
 # By position, how a constant must change for the new function to take it.
 Converters = Mapping[int, Callable[[np.ndarray], np.ndarray]]
+# Checks disturb inputs by 2⁻²¹ to learn the error of float32, and bfloat16 rounds them by 2⁻⁹.
+BFLOAT16_ROUGHNESS = 2**12
 
 
 class Level(Enum):
@@ -38,6 +41,7 @@ class Rewrite:
     code: ir.IRModule | tirx.PrimFunc
     pays: bool = True  # a function's own estimate, which counts until there are measurements
     converters: Converters = field(default_factory=dict)
+    source: ir.IRModule | None = None  # what it was made from, if the module was simplified first
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,8 @@ class Form:
     rewrite: Callable[[Any, Context], Rewrite | None]
     family: str = ""  # of the function that it replaces
     knobs: tuple[str, ...] = ()  # that only its own functions have, so that a call may pin them
+    precisions: tuple[str, ...] = PRECISIONS  # that allow it
+    roughness: float = 1  # Checks allow it this many times the error of float32.
 
     def refusal(self, subject: str, cause: str) -> str:
         return f"{subject} is not in {self.description}, since {cause}."

@@ -13,6 +13,8 @@ from schedlib.kernels.ragged.rule import RaggedRows
 from schedlib.kernels.scan.rule import Scan
 from schedlib.kernels.scatter.rule import Scatter
 from schedlib.kernels.streaming.rules import Elementwise, FusedRows, Plain
+from schedlib.kernels.whole_tiles.rule import WholeTiles
+from schedlib.kernels.whole_tiles.stages import with_products_written
 from schedlib.kernels.winograd.rule import WinogradBlocks
 from schedlib.schedules.nest_rule import NestRule
 from schedlib.schedules.rule import Rule
@@ -20,7 +22,7 @@ from schedlib.schedules.written import WrittenNest
 from schedlib.target.gpu import GPU_KINDS
 
 _IRREGULAR = (Experts, Scatter, RaggedRows, Scan)
-_CPU = (FusedAttention, WinogradBlocks, *_IRREGULAR, FusedRows, RegisterTiles, Elementwise, Plain)
+_CPU = (FusedAttention, WinogradBlocks, *_IRREGULAR, FusedRows, WholeTiles, RegisterTiles, Elementwise, Plain)
 _GPU = (
     TiledProduct,
     gpu.FusedRows,
@@ -38,7 +40,7 @@ def with_written_nest(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """A function with the loops of the rule that has left its note there, if one has."""
     for rule in RULES["llvm"]:
         func = rule.finish(func) if issubclass(rule, WrittenNest) else func
-    return func
+    return with_products_written(func)[0]
 
 
 def with_written_groups(func: tirx.PrimFunc) -> tirx.PrimFunc:

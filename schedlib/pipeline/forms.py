@@ -79,17 +79,18 @@ class Forms:
     def choose_graph(self, mod: ir.IRModule) -> ir.IRModule:
         """It takes each form that applies, unless the work dir speaks against it."""
 
-        def guessing(*levels: Level) -> tuple[ir.IRModule, list[Change]]:
-            return self.in_forms(
-                mod, lambda change: self._takes(change, change.form.level in levels)
-            )
+        def guessing(*levels: Level, rough: bool = False) -> tuple[ir.IRModule, list[Change]]:
+            def guess(form: Form) -> bool:
+                return form.level in levels and (rough or form.roughness == 1)
+
+            return self.in_forms(mod, lambda change: self._takes(change, guess(change.form)))
 
         if self._loader and (source := self.source_of(mod)) is not None:
             ahead = (self._change(form, source) for form in self._asked(Level.OPERATORS))
             mod = source if any(self._takes(c, False) for c in ahead if c) else mod
-        chosen, self.changes = guessing(Level.OPERATORS, Level.CALLS)
+        chosen, self.changes = guessing(Level.OPERATORS, Level.CALLS, rough=True)
         if self._loader and not all(map(self._verdict, self.changes)):
-            guesses = [(Level.OPERATORS,), (Level.CALLS,), ()]
+            guesses = [(Level.OPERATORS, Level.CALLS), (Level.OPERATORS,), (Level.CALLS,), ()]
             rivals = (guessing(*levels) for levels in guesses)
             chosen, self.changes = best_recorded((chosen, self.changes), rivals, self._loader)
         return chosen
@@ -165,7 +166,10 @@ class Forms:
             ]
         elif level is Level.CALLS and not self.may_regroup:
             return []
-        return [form for form in forms if form.name not in options.without_forms]
+        elif not self.may_regroup:  # Such calls know the functions that `prepare` rounds.
+            forms = [form for form in forms if form.roughness == 1]
+        allowed = [form for form in forms if options.precision in form.precisions]
+        return [form for form in allowed if form.name not in options.without_forms]
 
     @cached_property
     def may_regroup(self) -> bool:
@@ -181,7 +185,7 @@ class Forms:
                 return None
             mod = graph.in_dataflow(mod)
         new = self._rewritten(form, mod, Context(self._options.target, originals=prim_funcs(mod)))
-        return Change(form, mod, new.code, self.prepared) if new else None
+        return Change(form, new.source or mod, new.code, self.prepared) if new else None
 
     def _rewritten(self, form: Form, code: Any, context: Context) -> Rewrite | None:
         try:

@@ -47,6 +47,10 @@ class Writer:
             cell = self.scratch("cell", 1, dtype=dtype_of(value), scope="local")
             self.store(cell[0], value)
             value = cell[0]
+        return self.bind(value)
+
+    def bind(self, value: ir.Expr) -> ir.Expr:
+        """The same, for a value that is in no index."""
         self.add(tirx.Bind(var := ir.Var("x", value.ty), value))
         return var
 
@@ -101,6 +105,13 @@ class Writer:
         self.statements = [*outside, loop]
 
     @contextmanager
+    def nest(self, extents: Sequence[Any], unroll_last: bool = False) -> Iterator[list[Any]]:
+        last = tirx.ForKind.UNROLLED if unroll_last else tirx.ForKind.SERIAL
+        with ExitStack() as loops:
+            outer = [loops.enter_context(self.loop(extent)) for extent in extents[:-1]]
+            yield [*outer, loops.enter_context(self.loop(extents[-1], last))]
+
+    @contextmanager
     def tasks(self, extents: Sequence[Any], parallel: bool) -> Iterator[list[Any]]:
         """A task's place in a grid. Finishing shares the grid among threads as one loop."""
         grid = [d for d, n in enumerate(extents) if static(wide(n)) != 1] or [0]
@@ -122,6 +133,7 @@ class Writer:
         result: Element,
         fade: Element | None = None,
         kernel: MicroKernel | None = None,
+        each_step: Callable[[Any], None] | None = None,
     ) -> None:
         """A register tile of (rows, vectors, depth), in the loops that a micro-kernel is given.
 
@@ -129,20 +141,89 @@ class Writer:
         to which `fade(row)` adds so much of the old result.
         """
         (rows, vectors, depth), kernel = shape, kernel or self.kernel
+        if kernel.is_matrix_unit:
+            self._multiply_on_unit(shape, strip, panel, result, fade)
+            return
         sums, group = self.registers("sums", rows, vectors, self.lanes), kernel.group
         with self._tile(rows, vectors) as (r, v, lane):
             self.store(sums[r, v, lane], result(r, v * self.lanes + lane) * fade(r) if fade else 0)
         members = self.loop(group, notes={marks.DOT: kernel.name})
-        with (
-            self.loop(ceil_div(depth, group)) as step,
-            self._tile(rows, vectors) as (r, v, lane),
-            members if kernel.is_written else nullcontext(0) as member,
-        ):
-            left, right = strip(r, step * group + member), panel(step, v, lane * group + member)
-            term = left.astype("float32") * right.astype("float32")
-            self.store(sums[r, v, lane], sums[r, v, lane] + term)
+        with self.loop(ceil_div(depth, group)) as step:
+            if each_step:
+                each_step(step)
+            with (
+                self._tile(rows, vectors) as (r, v, lane),
+                members if kernel.is_written else nullcontext(0) as member,
+            ):
+                left, right = strip(r, step * group + member), panel(step, v, lane * group + member)
+                term = left.astype("float32") * right.astype("float32")
+                self.store(sums[r, v, lane], sums[r, v, lane] + term)
         with self._tile(rows, vectors) as (r, v, lane):
             self.store(result(r, v * self.lanes + lane), sums[r, v, lane])
+
+    def _multiply_on_unit(
+        self,
+        shape: tuple[int, int, Any],
+        strip: Element,
+        panel: Element,
+        result: Element,
+        fade: Element | None,
+    ) -> None:
+        """Both operands must be zero from the depth's end to the end of that step."""
+        (rows, vectors, depth), kernel = shape, self.kernel
+
+        def term(r: Any, step: Any, group: Any, member: Any, v: Any, lane: Any) -> ir.Expr:
+            group = step * kernel.groups + group
+            left = strip(r, group * kernel.group + member)
+            right = panel(group, v, lane * kernel.group + member)
+            return left.astype("float32") * right.astype("float32")
+
+        if fade:
+            with self._tile(rows, vectors, tirx.ForKind.SERIAL) as (r, v, lane):
+                old = result(r, v * self.lanes + lane)
+                self.store(old, old * fade(r))
+        steps = ceil_div(depth, kernel.step_depth)
+        self.multiply_in_memory((rows, vectors, steps), term, result, resumes=bool(fade))
+
+    def multiply_in_memory(
+        self,
+        shape: tuple[int, int, Any],
+        term: Element,
+        sums: Element,
+        resumes: bool,
+        each_step: Callable[[Any], None] = lambda _: None,
+    ) -> None:
+        """A matrix unit's tile of (rows, vectors, steps). It loads and stores `sums` itself.
+
+        sums(row, column) += Σ term(row, step, group, member, vector, lane)
+        """
+        (rows, vectors, steps), kernel = shape, self.kernel
+        if not resumes:
+            self.clear(rows, vectors, sums)
+        with self.loop(steps) as step:
+            each_step(step)
+            with (
+                self.loop(kernel.groups) as group,
+                self._tile(rows, vectors, tirx.ForKind.SERIAL) as (r, v, lane),
+                self.loop(kernel.group, notes={marks.DOT: kernel.name}) as member,
+            ):
+                total = sums(r, v * self.lanes + lane)
+                self.store(total, total + term(r, step, group, member, v, lane))
+
+    def clear(self, rows: int, vectors: int, sums: Element) -> None:
+        with self._tile(rows, vectors, tirx.ForKind.SERIAL) as (r, v, lane):
+            self.store(sums(r, v * self.lanes + lane), 0)
+
+    def tile_heights(self, height: Any, tile_m: int, rows: Any) -> Iterator[int]:
+        """A case for each height of a matrix unit's tile, where so many `rows` can need it."""
+        options = sorted({m for m, _ in self.kernel.shapes if m <= tile_m})
+        if isinstance(rows, int):
+            heights = min(rows, tile_m), rows % tile_m or tile_m
+            options = sorted({next(m for m in options if m >= h) for h in heights})
+        for lower, m in zip([0, *options], options, strict=False):
+            tests = [height > lower] * bool(lower) + [height <= m] * (m < options[-1])
+            for _ in self.only_if(tirx.all(*tests) if tests else True):
+                yield m
 
     def interleave(self, source: Any, panel: Any, at: list[Any], depth: Any) -> None:
         """Copy [*at, k, column] into groups of k. LLVM vectorizes this better than TVM does."""
@@ -156,10 +237,12 @@ class Writer:
             self.store(panel[(*at, step, column * group + member)], value)
 
     @contextmanager
-    def _tile(self, rows: int, vectors: int) -> Iterator[tuple[Any, Any, Any]]:
+    def _tile(
+        self, rows: int, vectors: int, kind: tirx.ForKind = tirx.ForKind.UNROLLED
+    ) -> Iterator[tuple[Any, Any, Any]]:
         """(row, vector, lane), unrolled so that a tile stays in registers."""
         with (
-            self.loop(rows, tirx.ForKind.UNROLLED) as row,
+            self.loop(rows, kind) as row,
             self.loop(vectors, tirx.ForKind.UNROLLED) as vector,
             self.vector(self.lanes) as lane,
         ):
@@ -169,16 +252,20 @@ class Writer:
         return (index for index, _ in self.vectors_and_lanes(extent))
 
     def vectors_and_lanes(self, extent: Any) -> Iterator[tuple[Any, Any]]:
-        """Whole vectors, and then the rest."""
-        whole, rest = extent // self.lanes, extent % self.lanes
+        for piece, (step, lane) in enumerate(self.runs(extent, self.lanes)):
+            # A lane that is known only at run time would take a vector out of its register.
+            yield step * self.lanes + lane, 0 if piece and not isinstance(extent, int) else lane
+
+    def runs(self, extent: Any, size: int) -> Iterator[tuple[Any, Any]]:
+        """(vector, lane): whole vectors of any size, and then the rest."""
+        whole, rest = extent // size, extent % size
         is_known = isinstance(extent, int)
         if not is_known or whole:
-            with self.loop(whole) as step, self.vector(self.lanes) as lane:
-                yield step * self.lanes + lane, lane
+            with self.loop(whole) as step, self.vector(size) as lane:
+                yield step, lane
         if not is_known or rest:
             with (self.vector if is_known else self.loop)(rest) as lane:
-                # A lane that is known only at run time would take a vector out of its register.
-                yield lane + whole * self.lanes, lane if is_known else 0
+                yield whole, lane
 
     def panels(self, vectors: int, width: int) -> Iterator[tuple[Any, int]]:
         """(first vector, how many): those of a whole register tile, and then the rest."""

@@ -14,6 +14,7 @@ from schedlib.analysis.edits import in_root_block, sequence
 from schedlib.analysis.ir import ceil_div, find
 from schedlib.analysis.stages import Stage, read_stages
 from schedlib.intrinsics.micro_kernels import MICRO_KERNELS
+from schedlib.intrinsics.micro_kernels.amx import SIDE
 from schedlib.intrinsics.micro_kernels.kernel import PLAIN, MicroKernel
 from schedlib.schedules.cpu_rule import CpuRule
 from schedlib.schedules.program import Program
@@ -75,13 +76,15 @@ class WrittenNest(CpuRule[View]):
 
     @knob(MICRO_KERNELS, interest=0.1)
     def instruction(self) -> Names:
-        costs = {kernel.name: (kernel.cost or 1) / kernel.group for kernel in self.usable}
+        costs = {kernel.name: (kernel.cost or 1) / kernel.step_depth for kernel in self.usable}
         return min(costs, key=costs.__getitem__), list(costs)
 
     @knob(range(1, 513))
     def tile_n(self) -> Sizes:
         """The widest that divides the channels, so that no narrow tile is left over."""
         if widths := sorted({n for _, n in self.kernel.shapes}, reverse=True):
+            if self.kernel.is_matrix_unit:  # It takes a narrow tile for what is left over.
+                return widths[0], widths
             return next((n for n in widths if self.channels % n == 0), widths[-1]), widths
         widest, vectors = 4 if self.cpu.registers >= 32 else 3, ceil_div(self.channels, self.lanes)
         best = next((n for n in range(widest, 1, -1) if vectors % n == 0), min(widest, vectors))
@@ -90,7 +93,11 @@ class WrittenNest(CpuRule[View]):
 
     @knob(range(1, 65))
     def tile_m(self) -> Sizes:
-        if heights := [m for m, n in self.kernel.shapes if n == self.tile_n]:
+        return self.tallest_tile
+
+    @cached_property
+    def tallest_tile(self) -> Sizes:
+        if heights := [m for m, n in self.kernel.shapes if n == self.vectors * self.lanes]:
             return max(heights), heights
         spare = 3 if "neon" in self.cpu.features else 1 + (self.cpu.vector_bytes == 16)
         tallest = max((self.cpu.registers - self.vectors - spare) // self.vectors, 1)
@@ -112,8 +119,9 @@ class WrittenNest(CpuRule[View]):
 
     @cached_property
     def vectors(self) -> int:
-        return ceil_div(self.tile_n, self.lanes)
+        vectors = ceil_div(self.tile_n, self.lanes)
+        return min(vectors, 2) if self.kernel.is_matrix_unit else vectors
 
     @cached_property
     def lanes(self) -> int:
-        return self.cpu.lanes()
+        return SIDE if self.kernel.is_matrix_unit else self.cpu.lanes()

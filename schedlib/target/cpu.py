@@ -14,6 +14,7 @@ FLOAT_BYTES = 4  # of float32, and of every sum that a micro-kernel keeps
 @dataclass(frozen=True)
 class Cpu:
     architecture: str
+    is_linux: bool
     features: frozenset[str]
     vector_bytes: int
     registers: int
@@ -37,6 +38,7 @@ def _cpu_of(target_json: str) -> Cpu:
     wide, model = "avx512f" in features, str(attrs.get("mcpu", "generic"))
     return Cpu(
         architecture=arch,
+        is_linux="linux" in triple,
         features=features,
         vector_bytes=64 if wide else 32 if "avx" in features else 16,
         registers=32 if wide or arch in ("aarch64", "riscv64") else 16,

@@ -34,6 +34,6 @@ def features_of(triple: str, model: str, changes: tuple[str, ...] = ()) -> froze
 
 
 def needed_features(target: Target) -> list[str]:
-    """Compilers use AMX only when they are told to, and no schedule does."""
+    """By any code. Compilers use a matrix unit only when they are told to."""
     names = filter(is_instruction_set, map(str, codegen.llvm_get_cpu_features(target)))
     return sorted(name for name in names if not name.startswith(("amx", "sme")))

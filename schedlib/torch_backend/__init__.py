@@ -10,7 +10,7 @@ from schedlib.runtime.threads import checked_count
 from schedlib.target.resolve import is_cpu, resolve_target
 from schedlib.torch_backend.graphs import CompiledGraph
 
-_OPTIONS = ("work_dir", "target", "threads", "vector_math", "winograd")
+_OPTIONS = ("work_dir", "target", "threads", "vector_math", "winograd", "precision")
 
 
 def backend(

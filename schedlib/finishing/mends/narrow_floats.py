@@ -14,7 +14,7 @@ import numpy as np
 from tvm import ir, tirx
 from tvm_ffi import StructuralKey
 
-from schedlib.analysis.edits import rewrite, sequence, substitute
+from schedlib.analysis.edits import rewrite, sequence, substitute, without_prefetches
 from schedlib.analysis.effects import BINARY, has_hidden_accesses
 from schedlib.analysis.ir import bytes_of, dtype_of, find, op_name
 from schedlib.analysis.loops import let
@@ -33,7 +33,9 @@ def has_narrow_floats(func: tirx.PrimFunc) -> bool:
     """Whether it has some, and all in plain loads, stores and arithmetic of single numbers."""
     if not any(map(_is_narrow, find(func.body, (ir.TensorLoad, tirx.Cast, tirx.FloatImm)))):
         return False
-    return not has_hidden_accesses(func.body) and _is_plain(func.body, func.params)
+    return not has_hidden_accesses(without_prefetches(func.body)) and _is_plain(
+        func.body, func.params
+    )
 
 
 def compute_in_float32(body: tirx.Stmt, params: Sequence[ir.Var]) -> tirx.Stmt:

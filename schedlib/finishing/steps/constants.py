@@ -9,6 +9,8 @@ from schedlib.analysis.edits import rewrite, sequence, without_empty
 from schedlib.analysis.ir import dtype_of, find, static
 from schedlib.analysis.loops import serial_nest
 from schedlib.base import marks
+from schedlib.finishing.mends.narrow_floats import compute_in_float32
+from schedlib.kernels.whole_tiles.stages import with_products_written
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,8 @@ class Hoisted:
 
 
 def hoist_packing(func: tirx.PrimFunc, constants: Collection[int]) -> Hoisted:
-    packers = {}
+    func, packers = with_products_written(func, constants)
+    packers = {i: f.with_body(compute_in_float32(f.body, f.params)) for i, f in packers.items()}
     for position in constants:
         param = func.params[position]
         loads = [load for load in find(func.body, ir.TensorLoad) if load.source.same_as(param)]

@@ -8,14 +8,13 @@ import math
 
 from tvm import ir, tirx
 
-from schedlib.analysis.edits import constant_like, sequence, substitute
+from schedlib.analysis.edits import constant_like, prefetch, sequence, substitute
 from schedlib.analysis.ir import bytes_of, ceil_div, conjuncts, dtype_of, find, static, variables
 from schedlib.analysis.loops import map_children, with_body
 from schedlib.base import marks
 from schedlib.target.microarchitectures import LINE_BYTES
 
 _STREAM_AHEAD_BYTES = 8192  # A quarter of this was slower than not asking at all, on Zen 4.
-_READ, _INTO_L2, _DATA = 0, 2, 1
 
 
 def prefetch_panels(body: tirx.Stmt, packed: set[ir.Var]) -> tirx.Stmt:
@@ -51,10 +50,7 @@ def _hints(load: ir.TensorLoad, loops: list[tirx.For]) -> list[tirx.Stmt]:
     start = tirx.address_of(tirx.BufferLoad(buffer, [first, *[0] * (len(load.indices) - 1)]))
 
     def fetch(offset: ir.Expr, ahead: int = block_bytes) -> tirx.Stmt:
-        # A prefetch never faults, so the last task may look past the end.
-        address = tirx.handle_add_byte_offset(start, offset + ahead)
-        call = tirx.call_llvm_intrin("void", "llvm.prefetch", address, _READ, _INTO_L2, _DATA)
-        return tirx.Evaluate(call)
+        return prefetch(start, offset + ahead)
 
     if share > LINE_BYTES:  # Memory sets the pace, so the weights are streamed.
         lines = range(0, share, LINE_BYTES)

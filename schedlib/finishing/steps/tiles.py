@@ -12,7 +12,7 @@ from functools import partial
 from tvm import ir, tirx
 
 from schedlib.analysis.edits import rewrite, sequence
-from schedlib.analysis.ir import find, statements, variables
+from schedlib.analysis.ir import find, is_empty, statements, variables
 from schedlib.analysis.loops import map_children
 from schedlib.base import ffi, marks
 from schedlib.intrinsics.micro_kernels import MICRO_KERNELS
@@ -38,16 +38,23 @@ def _with_kernel(body: tirx.Stmt, kernel: MicroKernel, cpu: Cpu, portable: bool)
     def each_task(stmt: tirx.Stmt) -> tirx.Stmt:
         if kernel.name not in _kernels_in(stmt):
             return stmt
-        if any(loop.kind == tirx.ForKind.PARALLEL for loop in find(stmt, tirx.For)):
+        has_tasks = any(loop.kind == tirx.ForKind.PARALLEL for loop in find(stmt, tirx.For))
+        if has_tasks or len(_kernels_in(stmt)) > 1:
             return map_children(stmt, each_task)
         # A record from before this machine's features were read may name one that it hides.
         if not portable or not kernel.runs_on(cpu):
             return written(stmt, portably=not kernel.runs_on(cpu))
-        # Without our step, TVM drops the first branch.
-        both = tirx.IfThenElse(tirx.const(False, "bool"), written(stmt, False), written(stmt, True))
+        return either(written(stmt, False), written(stmt, True))
+
+    def either(own: tirx.Stmt, otherwise: tirx.Stmt) -> tirx.Stmt:
+        """Without our step, TVM drops the first branch."""
+        both = tirx.IfThenElse(tirx.const(False, "bool"), own, otherwise)
         return tirx.AttrStmt(ir.StringImm(kernel.name), marks.IF_BUILT_FOR, cpu.vector_bytes, both)
 
-    return each_task(body)
+    ahead = kernel.ahead_of_call()
+    if is_empty(ahead) or not kernel.runs_on(cpu):
+        return each_task(body)
+    return sequence([either(ahead, tirx.Evaluate(0)) if portable else ahead, each_task(body)])
 
 
 def _each_tile(
@@ -60,12 +67,19 @@ def _each_tile(
         only_adds = all(s.buffer in variables(s.value) & {stores[0].buffer} for s in stores)
         if kernel.name not in _kernels_in(part):
             done.append(part)
-        elif not (only_adds and isinstance(part, tirx.For)):
+        elif not (only_adds and isinstance(part, tirx.For)) or _is_over_tiles(part, stores[0]):
             done.append(map_children(part, lambda child: _each_tile(child, kernel, write)))
         else:
             is_zeroed = done and _only_zeroes(done[-1], stores[0].buffer)
             done.append(write(part, done.pop() if is_zeroed else sequence([])))
     return sequence(done)
+
+
+def _is_over_tiles(loop: tirx.For, store: tirx.BufferStore) -> bool:
+    """Whether each of its steps has other sums, and a depth of its own."""
+    moving = variables(store.indices)
+    inner = [x for x in find(loop.body, tirx.For) if marks.DOT not in x.annotations]
+    return loop.loop_var in moving and any(x.loop_var not in moving for x in inner)
 
 
 def _only_zeroes(stmt: tirx.Stmt, sums: ir.Var) -> bool:

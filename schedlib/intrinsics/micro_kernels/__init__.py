@@ -1,13 +1,14 @@
 """The micro-kernels of CPUs: what computes a register tile. Each instruction set has a file."""
 
-from schedlib.intrinsics.micro_kernels import arm, bfloat16, nibbles, x86
-from schedlib.intrinsics.micro_kernels.kernel import PLAIN, WIDEN
+from schedlib.intrinsics.micro_kernels import amx, arm, bfloat16, nibbles, x86
+from schedlib.intrinsics.micro_kernels.kernel import PLAIN, WIDEN, MicroKernel
 from schedlib.target.cpu import Cpu
 
 # Where the cost model finds two alike, the first is taken.
 MICRO_KERNELS = {
     kernel.name: kernel
     for kernel in (
+        *amx.AMX,
         x86.VPDPBUSD,
         x86.VPDPWSSD,
         x86.PMADDWD,
@@ -30,5 +31,13 @@ def best_input_type(cpu: Cpu) -> str | None:
     return "uint8" if x86.has_vnni(cpu) else "int8" if arm.has_sdot(cpu) else None
 
 
-def multiplies_bfloat16(cpu: Cpu) -> bool:
-    return any(k.types == bfloat16.TYPES and k.runs_on(cpu) for k in MICRO_KERNELS.values())
+def has_matrix_unit(cpu: Cpu, types: tuple[str, str, str]) -> bool:
+    return any(k.is_matrix_unit for k in _taking(types, cpu))
+
+
+def has_bfloat16_vectors(cpu: Cpu) -> bool:
+    return any(k.is_written and not k.is_matrix_unit for k in _taking(bfloat16.TYPES[0], cpu))
+
+
+def _taking(types: tuple[str, str, str], cpu: Cpu) -> list[MicroKernel]:
+    return [k for k in MICRO_KERNELS.values() if types in k.types and k.runs_on(cpu)]

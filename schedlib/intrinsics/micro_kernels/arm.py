@@ -43,7 +43,7 @@ class Squares(MicroKernel):
     """Two rows of eight bytes by two columns. Meanwhile each vector of sums holds a 2×2 square."""
 
     def owns(self, tile: Tile) -> bool:
-        return tile.rows % 2 == 0 and tile.lanes == _LANES
+        return tile.is_laid_out and tile.rows % 2 == 0 and tile.lanes == _LANES
 
     def begin(self, tile: Tile, is_zero: bool) -> tirx.Stmt:
         zero = filled(0, "int32", _LANES)

@@ -33,11 +33,23 @@ class MicroKernel:
     # They are widened to this type as they are packed; constant panels, as they are loaded.
     packed_as: str | None = None
     takes_nibbles: ClassVar[bool] = False
+    # A matrix unit takes several groups in a step, from memory. Its tiles are padded to its shapes.
+    groups: int = 1
+    parts: int = 1  # of bfloat16, that it takes a float32 in
 
     # Its shapes, and their cost.
     rows: int = 1  # that one instruction takes
     shapes: tuple[tuple[int, int], ...] = ()  # (rows, columns), if its sums are not in vectors
-    cost: float | None = None  # vector instructions in a step; None is what the stage spells out
+    cost: float | None = None  # instructions in a step; None is what the stage spells out
+    needs: tuple[str, ...] = ()  # of the CPU's features, those that no compiler uses unasked
+
+    @property
+    def is_matrix_unit(self) -> bool:
+        return self.groups > 1
+
+    @property
+    def step_depth(self) -> int:
+        return self.groups * self.group
 
     @property
     def is_written(self) -> bool:
@@ -61,7 +73,11 @@ class MicroKernel:
     # A tile of its own. Any that it does not own go vector by vector.
 
     def owns(self, tile: Tile) -> bool:
-        return (tile.rows, tile.columns) in self.shapes
+        return tile.is_laid_out and (tile.rows, tile.columns) in self.shapes
+
+    def ahead_of_call(self) -> tirx.Stmt:
+        """What a process must do before any thread's first tile."""
+        return sequence([])
 
     def around_task(self, task: tirx.Stmt, cpu: Cpu) -> tirx.Stmt:
         """With what a thread must do before its first tile, and after its last."""
@@ -81,7 +97,7 @@ class MicroKernel:
     def write(self, depth: tirx.Stmt, zeroing: tirx.Stmt, lanes: int, portable: bool) -> tirx.Stmt:
         """In place of a depth's loops, and of those that zero its sums first."""
         parts = [Tile.of_vector(loop, self.group) for loop in find(depth, tirx.For)]
-        whole = [part.within(depth) for part in parts if part and part.is_laid_out and not portable]
+        whole = [part.within(depth) for part in parts if part and not portable]
         if not (own := [tile for tile in whole if tile and self.owns(tile)]):
             return sequence([zeroing, self._by_vectors(depth, lanes, portable)])
         taken = {tile.member.body for tile in own}
@@ -90,7 +106,8 @@ class MicroKernel:
         steps = [] if is_alone else [zeroing]
         for tile in own:
             is_zero = is_alone and not is_empty(zeroing)
-            steps += [self.begin(tile, is_zero), tile.with_step(self.step(tile)), self.end(tile)]
+            loops = tile.with_step(self.step(tile), takes_run=self.is_matrix_unit)
+            steps += [self.begin(tile, is_zero), loops, self.end(tile)]
         edges = [] if is_alone else [self._by_vectors(without_empty(rest), lanes, False)]
         return sequence(steps + edges)
 
@@ -108,7 +125,7 @@ class MicroKernel:
 
     def add_group(self, tile: Tile, sums: ir.Expr, portable: bool) -> ir.Expr | None:
         """One step of one vector, or None if its operands do not lie as they should."""
-        if not tile.is_laid_out:
+        if not tile.is_laid_out or len(tile.operands) != 2:
             return None
         lanes = vectors.lanes_of(sums)
         strip = vectors.in_every_lane(tile.at(tile.strip, self.group), lanes)

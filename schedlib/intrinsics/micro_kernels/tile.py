@@ -6,7 +6,7 @@ from tvm import ir, tirx
 
 from schedlib.analysis.affine import Affine
 from schedlib.analysis.edits import constant_like, rewrite, sequence, substitute, without_empty
-from schedlib.analysis.ir import dtype_of, find, perfect_nest, static, variables
+from schedlib.analysis.ir import bytes_of, dtype_of, find, perfect_nest, static, variables
 from schedlib.base import marks
 
 
@@ -102,7 +102,33 @@ class Tile:
         last = tirx.Ramp(last, constant_like(last, 1), length) if length > 1 else last
         return tirx.BufferLoad(load.source, [*leading, last])
 
-    def with_step(self, step: tirx.Stmt) -> tirx.Stmt:
+    @property
+    def run(self) -> tirx.For | None:
+        """The innermost loop over the depth."""
+        own = {x.loop_var for x in (self.row, self.vector, self.lane, self.member) if x is not None}
+        return next((x for x in find(self.depth, tirx.For) if x.loop_var not in own), None)
+
+    @property
+    def run_length(self) -> int | None:
+        return static(self.run.extent) if self.run else 1
+
+    def at_start_of_run(self, load: ir.TensorLoad) -> ir.TensorLoad:
+        var = self.run and self.run.loop_var
+        return substitute(load, {var: constant_like(var, 0)}) if var is not None else load
+
+    def pitch(self, load: ir.TensorLoad, loop: tirx.For | None) -> int | None:
+        """The bytes from one step of a loop to the next, if that is a constant."""
+        total = 0
+        for index, extent in zip(load.indices, load.source.ty.shape, strict=True):
+            step = Affine.of(index).coefficient(loop.loop_var) if loop else 0
+            if step is None or (total and static(extent) is None):
+                return None
+            total = total and total * int(extent)
+            total += step
+        return total * bytes_of(dtype_of(load))
+
+    def with_step(self, step: tirx.Stmt, takes_run: bool = False) -> tirx.Stmt:
         """The loops over the depth, around another step."""
-        own = {x.loop_var for x in (self.row, self.vector, self.lane) if x is not None}
+        loops = self.row, self.vector, self.lane, self.run if takes_run else None
+        own = {x.loop_var for x in loops if x is not None}
         return rewrite(self.depth, tirx.For, lambda x: step if x.loop_var in own else x)

@@ -40,7 +40,7 @@ _LOWEST = tirx.min_value("float32")
 
 class AttentionTiling(Tiling, frozen=True):
     block_queries: int  # a multiple of `tile_m`
-    block_keys: int  # a multiple of `lanes`
+    block_keys: int  # a multiple of `lanes`, and of the micro-kernel's step
 
 
 def write_attention(w: Writer, view: Attention, tiling: AttentionTiling) -> None:
@@ -64,19 +64,22 @@ class _Task:
         self.width = ceil_div(self.channels, lanes) * lanes
         self.rows = w.name(tirx.min(wide(view.row.extent) - first, rows))
         self.types = [*view.types] if w.kernel.is_written else [("float32", "float32")] * 2
-        self.queries = w.scratch("queries", rows, self.depth, dtype=self.types[0][0])
+        # Both depths are filled up with zeros to whole steps of the micro-kernel.
+        self.step = w.kernel.step_depth
+        self.padded = ceil_div(self.depth, self.step) * self.step
+        self.queries = w.scratch("queries", rows, self.padded, dtype=self.types[0][0])
         # The spare step keeps neighbouring vectors of keys out of one set of the cache.
-        self.keys = w.scratch("keys", keys // lanes, self.depth + 1, lanes)
+        self.keys = w.scratch("keys", keys // lanes, self.padded + 1, lanes)
         self.values = w.scratch("values", keys, self.width)
         self.scores = w.scratch("scores", tiling.tile_m, keys + lanes)
         # The same as the micro-kernel reads them, if that is in groups or in another type.
         self.key_panels, self.value_panels, self.weights = self.keys, self.values, self.scores
         if w.kernel.group > 1 or self.types != [("float32", "float32")] * 2:
             group, ((_, key), (weight, value)) = w.kernel.group, self.types
-            steps, width = self.depth // group + 1, self.width * group
+            steps, width = self.padded // group + 1, self.width * group
             self.key_panels = w.scratch("keys", keys // lanes, steps, lanes * group, dtype=key)
             self.value_panels = w.scratch("values", keys // group, width, dtype=value)
-            self.weights = w.scratch("weights", tiling.tile_m, keys + lanes, dtype=weight)
+            self.weights = w.scratch("weights", tiling.tile_m, keys + 2 * lanes, dtype=weight)
         self.sums = w.scratch("sums", rows, self.width)
         self.peak, self.total = w.scratch("peak", rows), w.scratch("total", rows, lanes)
         self.fade = w.scratch("fade", tiling.tile_m)
@@ -122,9 +125,17 @@ class _Task:
 
     def _start(self) -> None:
         w, view = self.w, self.view
+        if w.kernel.is_matrix_unit:  # Its spare rows must hold no subnormals, which are slow.
+            with w.loop(-self.rows % self.tiling.tile_m) as r:
+                for c in w.vectors(self.width):
+                    w.store(self.sums[self.rows + r, c], 0)
+            for r in w.vectors(self.tiling.tile_m):
+                w.store(self.fade[r], 0)
         with w.loop(self.rows) as r:
             for k in w.vectors(self.depth):
                 w.store(self.queries[r, k], self._at(view.query, row=r, depth=k))
+            for k in w.vectors(self.padded - self.depth):
+                w.store(self.queries[r, self.depth + k], 0)
             for c in w.vectors(self.width):
                 w.store(self.sums[r, c], 0)
             for lane in w.vectors(w.lanes):
@@ -187,11 +198,14 @@ class _Task:
     def _regroup(self, count: Any) -> None:
         w = self.w
         with w.loop(ceil_div(count, w.lanes)) as vector:
-            w.interleave(self.keys, self.key_panels, [vector], self.depth)
-        with w.loop(-count % w.kernel.group) as j:  # Their weight is 0, which a NaN would spoil.
+            if self.padded > self.depth:
+                with w.loop(self.padded - self.depth) as k, w.vector(w.lanes) as lane:
+                    w.store(self.keys[vector, self.depth + k, lane], 0)
+            w.interleave(self.keys, self.key_panels, [vector], self.padded)
+        with w.loop(-count % self.step) as j:  # Their weight is 0, which a NaN would spoil.
             for c in w.vectors(self.width):
                 w.store(self.values[count + j, c], 0)
-        w.interleave(self.values, self.value_panels, [], count)
+        w.interleave(self.values, self.value_panels, [], count + -count % self.step)
 
     def _score(self, top: Any, count: Any, rows: int, down: Any) -> None:
         w, width = self.w, self.tiling.tile_vectors
@@ -223,7 +237,8 @@ class _Task:
     def _weigh(self, top: Any, height: Any, start: Any, count: Any) -> None:
         """A NaN need not reach the peak, since it reaches the total by itself."""
         w, view, scores = self.w, self.view, self.scores
-        vectors = w.name(ceil_div(count, w.lanes))
+        run = max(w.lanes, self.step)
+        vectors = w.name(ceil_div(count, run) * (run // w.lanes))
         with w.loop(height) as r:
             peaks = w.partials("peaks", self.peak[top + r])
             for j, lane in w.vectors_and_lanes(count):
@@ -297,6 +312,10 @@ class _Task:
     def _in_tiles(self, height: Any, step: Callable[[int, Any], None]) -> None:
         """`step` takes a tile's height and its first row. A short strip goes row by row."""
         w, tile_m, length = self.w, self.tiling.tile_m, static(self.view.row.extent)
+        if w.kernel.is_matrix_unit:
+            for rows in w.tile_heights(height, tile_m, length):
+                step(rows, 0)
+            return
         with w.when(height == tile_m):
             step(tile_m, 0)
         if length is None or length % tile_m:

@@ -27,16 +27,22 @@ class FusedAttention(WrittenNest[Attention]):
 
     def can_use(self, kernel: MicroKernel) -> bool:
         """Both products take it, on operands that the model has already rounded to its types."""
-        is_whole = int(self.view.depth.extent) % kernel.group == self.lanes % kernel.group == 0
+        is_whole = (
+            int(self.view.depth.extent) % kernel.group == self.cpu.lanes() % kernel.group == 0
+        )
         takes_both = all((*types, "float32") in kernel.types for types in self.view.types)
+        if kernel.is_matrix_unit:
+            return takes_both and kernel.parts == 1
         return takes_both and is_whole and not kernel.packed_as
 
     def tiling(self, **shared: Any) -> AttentionTiling:
-        tile_m = min(self.tile_m, self.most_queries)
+        tile_m, keys = min(self.tile_m, self.most_queries), max(self.lanes, self.kernel.step_depth)
+        if self.kernel.is_matrix_unit:
+            tile_m = min(ceil_div(tile_m, self.lanes), 2) * self.lanes
         return AttentionTiling(
             tile_m=tile_m,
             block_queries=ceil_div(min(self.block_queries, self.most_queries), tile_m) * tile_m,
-            block_keys=ceil_div(min(self.block_keys, self.most_keys), self.lanes) * self.lanes,
+            block_keys=ceil_div(min(self.block_keys, self.most_keys), keys) * keys,
             **shared,
         )
 

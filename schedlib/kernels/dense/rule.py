@@ -88,8 +88,7 @@ class RegisterTiles(CpuRule[Contraction]):
 
     @knob(MICRO_KERNELS, interest=0.1)
     def instruction(self) -> Names:
-        costs = {n: min(map(self._least_cycles, ms.values())) for n, ms in self.usable.items()}
-        return min(costs, key=costs.__getitem__), list(costs)
+        return self.best_instruction, list(self.usable)
 
     @knob(_VARIANTS, interest=0.3)
     def variant(self) -> Names:
@@ -166,9 +165,13 @@ class RegisterTiles(CpuRule[Contraction]):
             plain["dot"] = DotVariant(view, cpu)
         found: dict[str, dict[str, TileModel]] = defaultdict(dict)
         for kernel, (name, variant) in product(MICRO_KERNELS.values(), plain.items()):
-            if kernel.runs_on(cpu) and _can_run(kernel, variant):
+            if kernel.runs_on(cpu) and not kernel.is_matrix_unit and _can_run(kernel, variant):
                 found[kernel.name][name] = TileModel(Variant(variant.view, cpu, kernel, constants))
         return {**found, PLAIN.name: {name: TileModel(variant) for name, variant in plain.items()}}
+
+    @cached_property
+    def best_instruction(self) -> str:
+        return min(self.usable, key=self.least_cycles)
 
     @cached_property
     def models(self) -> dict[str, TileModel]:
@@ -239,6 +242,9 @@ class RegisterTiles(CpuRule[Contraction]):
     @cached_property
     def best_block(self) -> tuple[int, int]:
         return self.blocks.best_block(self.block_depth / self.depth)
+
+    def least_cycles(self, instruction: str) -> float:
+        return min(map(self._least_cycles, self.usable[instruction].values()))
 
     def cycles_per_waking(self) -> float:
         return self._least_cycles(self.model) / (2 if self.model.variant.kernel.packed_as else 1)

@@ -1,53 +1,67 @@
-"""Winograd's F(2×2, 3×3): a 3×3 convolution as 16 matrix products, with 4/9 of the multiplies.
-
-`match.py` has the formulas.
-
-No output touches an input outside its own window, and no constant is larger than 1, so this is as
-accurate as the direct sum. Larger tiles save more multiplies, and have neither property.
-"""
+"""A 3×3 convolution as matrix products of transformed tiles. `transforms.py` has the formulas."""
 
 import math
+from functools import partial
 
-import numpy as np
-from tvm import ir, tirx
+from tvm import tirx
 
 from schedlib.analysis.affine import Affine
 from schedlib.analysis.edits import constant_like, with_stage
-from schedlib.analysis.ir import static
+from schedlib.analysis.ir import ceil_div, static
 from schedlib.analysis.reductions import product_types
 from schedlib.analysis.stages import Stage, read_stages
+from schedlib.canonical import respell
 from schedlib.graph.form import Context, Form, Level, Rewrite, convertible
-from schedlib.kernels.winograd.match import count_tiles, fits_in_blocks, in_tiles
+from schedlib.kernels.winograd.match import Winograd, fits_in_blocks, in_tiles
+from schedlib.kernels.winograd.transforms import LARGE, SMALL, Transform
 from schedlib.target.cpu import FLOAT_BYTES, Cpu, cpu_of
 
-_WEIGHTS_TO_U = np.array([[2, 0, 0], [1, 1, 1], [-1, 1, -1], [0, 0, 2]]) / 2
 _MARGIN = 0.9
 _TRANSFORM_CYCLES = 5  # for each vector of V or M, while they stay in L2
 
 
-def _rewrite(func: tirx.PrimFunc, context: Context) -> Rewrite | None:
+def _rewrite(transform: Transform, func: tirx.PrimFunc, context: Context) -> Rewrite | None:
     """For a float32 convolution whose weights are constant. The result takes them transformed."""
-    fixed = convertible(func, context.constants)
+    fixed, cpu = convertible(func, context.constants), cpu_of(context.target)
     for position, stage in enumerate(read_stages(func)):
         if product_types(stage) != ("float32",) * 3 or len(stage.reads) != 2:
             continue
         image, weights, output = buffers = [a.buffer for a in stage.reads + stage.writes]
-        if weights in fixed and _is_plain_3x3(stage):
-            four = constant_like(image.ty.shape[0], 4)
-            inner = in_tiles(image.ty.shape, [four, four, *weights.ty.shape[2:]], output.ty.shape)
+        if weights not in fixed or not _is_plain_3x3(stage):
+            continue
+        ins, shape = int(image.ty.shape[3]), [*map(int, output.ty.shape)]
+        sizes = [
+            constant_like(image.ty.shape[0], n) for n in transform.weights_shape(ins, shape[3])
+        ]
+        if shape[3] % transform.columns == 0:
+            inner = in_tiles(image.ty.shape, sizes, output.ty.shape)
             tiled = with_stage(func, position, inner, buffers)
-            pays = _pays(image, output, cpu_of(context.target))
-            return Rewrite(tiled, pays, {fixed[weights]: _transform_weights})
+            if transform is LARGE:  # Stage by stage, it is slower than what it replaces.
+                spelled = respell(tiled)
+                Winograd.of(read_stages(spelled), set(spelled.params))
+            rivals = [
+                _cycles(other, ins, shape, cpu) for other in (None, SMALL) if other != transform
+            ]
+            pays = _cycles(transform, ins, shape, cpu) < _MARGIN * min(rivals)
+            return Rewrite(tiled, pays, {fixed[weights]: transform.weights})
     return None
 
 
-WINOGRAD = Form("Winograd", "Winograd's form", Level.FUNCTION, _rewrite, "conv")
+WINOGRAD = Form("Winograd", "Winograd's form", Level.FUNCTION, partial(_rewrite, SMALL), "conv")
+WINOGRAD_4 = Form(
+    "Winograd 4",
+    "Winograd's form with 4×4 tiles",
+    Level.FUNCTION,
+    partial(_rewrite, LARGE),
+    "conv",
+    precisions=("high", "bfloat16"),
+    roughness=32,
+)
 
 
-def _pays(image: ir.Var, output: ir.Var, cpu: Cpu) -> bool:
-    """Whether the fewer multiplies repay the larger weights, and two more passes over memory."""
-    chip, ins = cpu.chip, int(image.ty.shape[3])
-    *pixels, outs = map(int, output.ty.shape)
+def _cycles(transform: Transform | None, ins: int, shape: list[int], cpu: Cpu) -> float:
+    """Fewer multiplies must repay larger weights, and two more passes. None is the direct sum."""
+    chip, (*pixels, outs) = cpu.chip, shape
     memory = chip.memory_bandwidth * min(chip.cores_to_fill_memory / cpu.cores, 1)
 
     def products(rows: int, matrices: int) -> float:
@@ -55,19 +69,18 @@ def _pays(image: ir.Var, output: ir.Var, cpu: Cpu) -> bool:
         arithmetic = rows / (chip.fma_ports * cpu.lanes())
         return matrices * ins * outs * max(arithmetic, FLOAT_BYTES / memory)
 
-    tiles = count_tiles(pixels)
-    transformed = 16 * tiles * (ins + outs) * FLOAT_BYTES
+    if transform is None:
+        return products(math.prod(pixels), 9)
+    tiles = transform.count_tiles(shape)
+    transformed = transform.places * tiles * (ins + outs) * FLOAT_BYTES
     is_cached = transformed <= chip.l3_bytes / 2
     passes = 2 * transformed / (chip.cache_bandwidth if is_cached else memory)
-    if fits_in_blocks([*pixels, outs], ins, cpu):
-        passes = _TRANSFORM_CYCLES * transformed / cpu.vector_bytes
-    return products(tiles, 16) + passes < _MARGIN * products(math.prod(pixels), 9)
-
-
-def _transform_weights(weights: np.ndarray) -> np.ndarray:
-    """[3, 3, in, out] to [4, 4, in, out]."""
-    u = np.kron(_WEIGHTS_TO_U, _WEIGHTS_TO_U) @ weights.reshape(9, -1)
-    return u.astype(weights.dtype).reshape(4, 4, *weights.shape[2:])
+    if transform is LARGE or fits_in_blocks(shape, ins, cpu):
+        vectors = transform.places * tiles * (ceil_div(ins, cpu.lanes()) + outs / cpu.lanes())
+        passes = _TRANSFORM_CYCLES * (
+            vectors if transform is LARGE else transformed / cpu.vector_bytes
+        )
+    return products(tiles, transform.places) + passes
 
 
 def _is_plain_3x3(stage: Stage) -> bool:

@@ -1,14 +1,6 @@
-"""How Winograd's F(2×2, 3×3) is spelled in stages, and recognizing a function that is so spelled.
+"""How Winograd's form is spelled in stages, and recognizing a function that is so spelled."""
 
-Along one axis, four inputs d and three weights g give two outputs y:
-
-    v = (d₀ − d₂,  d₁ + d₂,            d₁ − d₂,            d₁ − d₃)
-    u = (g₀,       (g₀ + g₁ + g₂) / 2, (g₁ − g₀ − g₂) / 2, g₂)
-    m = Σ v·u over the channels
-    y = (m₀ + m₁ + m₂,  m₁ − m₂ − m₃)
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import tvm_ffi
@@ -17,12 +9,12 @@ from tvm import ir, te, tirx
 from schedlib.analysis.edits import rewrite, substitute
 from schedlib.analysis.effects import has_hidden_accesses, may_trap
 from schedlib.analysis.elements import Elements
-from schedlib.analysis.ir import dtype_of, find, same, static
+from schedlib.analysis.ir import ceil_div, dtype_of, find, same, static
 from schedlib.analysis.stages import Stage, read_stages
 from schedlib.base.errors import DoesNotFit
+from schedlib.kernels.winograd.transforms import SMALL, TRANSFORMS, Transform
 from schedlib.target.cpu import FLOAT_BYTES, Cpu
 
-PLACES = 16  # in the 4×4 patch that a tile reads
 FEWEST_TILES = 18  # in a block, to repay reading all the weights for it
 
 
@@ -30,11 +22,12 @@ FEWEST_TILES = 18  # in a block, to repay reading all the weights for it
 class Winograd:
     """A whole function: the three stages, with only elementwise ones before and after."""
 
+    transform: Transform
     shape: list[int]  # of the output, channels last
     ins: int
     place: list[ir.Var]  # in the padded image or in the output
     pixel: ir.Expr  # of the padded image
-    weights: ir.Var  # [4, 4, in, out]
+    weights: ir.Var  # transformed
     sum: ir.Var
     output: tirx.BufferStore
 
@@ -63,21 +56,18 @@ class Winograd:
         result = rewrite(result, ir.TensorLoad, lambda x: name if x.source in inner else x)
         pixel = substitute(pixel, dict(zip(pixel_at, place, strict=True)))
         shape, store = [int(n) for n in sums.ty.shape], tirx.BufferStore(outputs[0], result, at)
-        return cls(shape, int(image.ty.shape[3]), place, pixel, weights, name, store)
+        transform = TRANSFORMS[int(weights.ty.shape[0])]
+        return cls(transform, shape, int(image.ty.shape[3]), place, pixel, weights, name, store)
 
     @property
     def tiles(self) -> int:
-        return count_tiles(self.shape)
-
-
-def count_tiles(shape: Sequence[int]) -> int:
-    return shape[0] * ((shape[1] + 1) // 2) * ((shape[2] + 1) // 2)
+        return self.transform.count_tiles(self.shape)
 
 
 def fits_in_blocks(shape: list[int], ins: int, cpu: Cpu) -> bool:
     """Every block reads all the weights. Large ones are better shared out among the threads."""
-    outs, tiles = shape[3], count_tiles(shape)
-    is_small = PLACES * ins * outs * FLOAT_BYTES <= cpu.chip.l2_bytes
+    outs, tiles = shape[3], SMALL.count_tiles(shape)
+    is_small = SMALL.places * ins * outs * FLOAT_BYTES <= cpu.chip.l2_bytes
     return is_small and outs % cpu.lanes() == 0 and tiles >= FEWEST_TILES * cpu.cores
 
 
@@ -86,8 +76,13 @@ def _is_spelled_so(stages: list[Stage]) -> bool:
         return False
     buffers = [stages[0].reads[0].buffer, stages[1].reads[1].buffer, stages[2].writes[0].buffer]
     shapes = [list(buffer.ty.shape) for buffer in buffers]
-    is_plain = all(len(shape) == 4 and None not in map(static, shape) for shape in shapes)
+    is_plain = all(None not in map(static, shape) for shape in shapes)
+    is_plain = is_plain and len(shapes[0]) == len(shapes[2]) == 4 <= len(shapes[1])
     if not is_plain or {*map(dtype_of, buffers)} != {"float32"}:
+        return False
+    transform = TRANSFORMS.get(int(shapes[1][0]))
+    sizes = int(shapes[0][3]), int(shapes[2][3])
+    if not transform or [*map(int, shapes[1])] != transform.weights_shape(*sizes):
         return False
     wanted = read_stages(in_tiles(*shapes))
     bodies = ([stage.block.body for stage in each] for each in (stages, wanted))
@@ -101,40 +96,29 @@ def in_tiles(*shapes: Sequence[ir.Expr]) -> tirx.PrimFunc:
 
 
 def _convolve(image: te.Tensor, u: te.Tensor, shape: Sequence[ir.Expr]) -> te.Tensor:
-    _, height, width, outs = shape
-    down, across, ins = (height + 1) // 2, (width + 1) // 2, image.shape[3]
-    tiles, four = shape[0] * down * across, u.shape[0]
+    (_, height, width, outs), side, ins = shape, u.shape[0], image.shape[3]
+    transform = TRANSFORMS[int(side)]
+    size = transform.tile
+    down, across = ceil_div(height, size), ceil_div(width, size)
+    tiles = shape[0] * down * across
 
     def v_at(t: ir.Expr, a: ir.Expr, b: ir.Expr, c: ir.Expr) -> ir.Expr:
-        n, top, left = t // (down * across), t // across % down * 2, t % across * 2
+        n, top, left = t // (down * across), t // across % down * size, t % across * size
 
         def d(i: ir.Expr, j: ir.Expr) -> ir.Expr:
-            # Past an odd edge, d₃ feeds only an output that does not exist.
+            # What lies past an edge counts only in outputs that do not exist.
             return image[n, te.min(top + i, height + 1), te.min(left + j, width + 1), c]
 
-        return _to_v(a, lambda i: _to_v(b, lambda j: d(i, j)))
+        return transform.v_at(a, lambda i: transform.v_at(b, lambda j: d(i, j)))
+
+    def m_at(t: ir.Expr, a: ir.Expr, b: ir.Expr, o: ir.Expr) -> ir.Expr:
+        return te.sum(v[t, a, b, k] * u[transform.weight_at(a, b, k, o)], k)
 
     def y_at(n: ir.Expr, h: ir.Expr, w: ir.Expr, o: ir.Expr) -> ir.Expr:
-        t = (n * down + h // 2) * across + w // 2
-        return _to_y(h % 2, lambda a: _to_y(w % 2, lambda b: m[t, a, b, o]))
+        t = (n * down + h // size) * across + w // size
+        return transform.y_at(h % size, lambda a: transform.y_at(w % size, lambda b: m[t, a, b, o]))
 
     k = te.reduce_axis((0, ins), "k")
-    v = te.compute((tiles, four, four, ins), v_at, "winograd_v")
-    m = te.compute(
-        (tiles, four, four, outs),
-        lambda t, a, b, o: te.sum(v[t, a, b, k] * u[a, b, k, o], k),
-        "winograd_m",
-    )
+    v = te.compute((tiles, side, side, ins), v_at, "winograd_v")
+    m = te.compute((tiles, side, side, outs), m_at, "winograd_m")
     return te.compute(shape, y_at, "winograd_y")
-
-
-def _to_v(i: ir.Expr, d: Callable[[ir.Expr], ir.Expr]) -> ir.Expr:
-    return d(te.min(i, 1)) + _sign(i == 1) * d(te.max(i, 2))
-
-
-def _to_y(i: ir.Expr, m: Callable[[ir.Expr], ir.Expr]) -> ir.Expr:
-    return m(i) + _sign(i == 0) * (m(i + 1) + m(i + 2))
-
-
-def _sign(is_positive: ir.Expr) -> ir.Expr:
-    return tirx.Select(is_positive, tirx.const(1, "float32"), tirx.const(-1, "float32"))

@@ -1,4 +1,4 @@
-"""The rule for a convolution in Winograd's form whose weights are small beside its image."""
+"""The rule for a convolution in Winograd's form, a block of tiles at a time."""
 
 from functools import cached_property
 from typing import Any
@@ -8,15 +8,19 @@ from schedlib.analysis.stages import Stage
 from schedlib.base.errors import DoesNotFit
 from schedlib.intrinsics.micro_kernels.kernel import MicroKernel
 from schedlib.kernels.winograd.loops import WinogradTiling, write_winograd
-from schedlib.kernels.winograd.match import FEWEST_TILES, PLACES, Winograd, fits_in_blocks
+from schedlib.kernels.winograd.match import FEWEST_TILES, Winograd, fits_in_blocks
+from schedlib.kernels.winograd.transforms import SMALL
 from schedlib.schedules.partition import Partition, parts_within
 from schedlib.schedules.program import Program
-from schedlib.schedules.rule import Sizes, knob
+from schedlib.schedules.rule import Sizes, knob, switch
 from schedlib.schedules.written import WrittenNest
 from schedlib.target.cpu import FLOAT_BYTES, cpu_of
 
 _L2_SHARE = 0.25  # for a block's V and M
 _WEIGHTS_STRIPS = 0.5  # A block's first pass over the weights takes as long as so many strips.
+_COLD_WEIGHTS_STRIPS = 2  # The same, if they come from beyond L2.
+_TILES_TO_HIDE_WEIGHTS = 64  # With so many, multiplying takes longer than fetching those.
+_TRANSFORM_CHANNELS = 12  # Making V takes as long as the products of so many output channels.
 
 
 class WinogradBlocks(WrittenNest[Winograd]):
@@ -26,7 +30,8 @@ class WinogradBlocks(WrittenNest[Winograd]):
     @classmethod
     def match(cls, program: Program, stage: Stage) -> Winograd:
         view = super().match(program, stage)
-        if not fits_in_blocks(view.shape, view.ins, cpu_of(program.target)):
+        cpu = cpu_of(program.target)
+        if view.transform is SMALL and not fits_in_blocks(view.shape, view.ins, cpu):
             raise DoesNotFit("its weights are large, or its tiles few")
         return view
 
@@ -36,24 +41,70 @@ class WinogradBlocks(WrittenNest[Winograd]):
 
     def tiling(self, **shared: Any) -> WinogradTiling:
         tiles = ceil_div(min(self.block_tiles, self.view.tiles), self.tile_m) * self.tile_m
-        return WinogradTiling(tile_m=self.tile_m, block_tiles=tiles, **shared)
+        return WinogradTiling(
+            tile_m=self.tile_m,
+            block_tiles=tiles,
+            blocks_across=self.blocks_across,
+            shares=self._shares(ceil_div(self.view.tiles, tiles)),
+            prefetch=not self.are_weights_small and self.prefetch,
+            **shared,
+        )
+
+    prefetch = switch(0.3)
+
+    @knob(range(1, 65))
+    def tile_m(self) -> Sizes:
+        """The last strip is filled up, which counts where there are few."""
+        tallest, heights = self.tallest_tile
+        if self.kernel.shapes or self.view.transform is SMALL:
+            return tallest, heights
+        options = range(tallest, (tallest + 1) // 2, -1) or [tallest]
+        return min(options, key=lambda m: ceil_div(self.view.tiles, m) * (m + 1)), heights
 
     @knob(int)
     def block_tiles(self) -> Sizes:
         """As many strips as fit, in equal shares for the threads."""
-        tile_bytes = PLACES * (self.view.ins + self.channels) * FLOAT_BYTES
-        most = max(int(self.cpu.chip.l2_bytes * _L2_SHARE) // tile_bytes, FEWEST_TILES)
-        strips, threads = ceil_div(self.view.tiles, self.tile_m), self.cpu.cores
+        view, chip, threads = self.view, self.cpu.chip, self.cpu.cores
+        tile_bytes = view.transform.places * (view.ins + self.channels // self.blocks_across)
+        fitting = int(chip.l2_bytes * _L2_SHARE) // (tile_bytes * FLOAT_BYTES)
+        most = max(fitting, FEWEST_TILES if self.are_weights_small else _TILES_TO_HIDE_WEIGHTS)
+        strips = ceil_div(view.tiles, self.tile_m)
+        first_pass = _WEIGHTS_STRIPS if self.are_weights_small else _COLD_WEIGHTS_STRIPS
 
         def time(size: int) -> float:
-            return Partition([strips], [size]).busiest(threads, lambda n: n + _WEIGHTS_STRIPS)
+            shares = self._shares(ceil_div(strips, size))
+            transforms = _TRANSFORM_CHANNELS / self.channels
+            cut = Partition([shares, strips], [1, size])
+            return cut.busiest(threads, lambda _, n: (n + first_pass) / shares + n * transforms)
 
         best = min(parts_within(strips, ceil_div(most, self.tile_m), threads), key=time)
         return best * self.tile_m, [n * self.tile_m for n in (1, 2, 4, 8)]
+
+    @cached_property
+    def are_weights_small(self) -> bool:
+        size = self.view.transform.places * self.view.ins * self.channels * FLOAT_BYTES
+        return size <= self.cpu.chip.l2_bytes
+
+    @cached_property
+    def blocks_across(self) -> int:
+        """With large weights, M is kept for one panel at a time, so that more tiles fit."""
+        panels, rest = divmod(self.channels, self.vectors * self.lanes)
+        return 1 if self.are_weights_small or rest else panels
+
+    def _shares(self, blocks: int) -> int:
+        """Threads that have no block of tiles to themselves share out the channels."""
+        spare = max(self.cpu.cores // blocks, 1)
+        return max(n for n in range(1, spare + 1) if self.blocks_across % n == 0)
 
     @cached_property
     def channels(self) -> int:
         return self.view.shape[3]
 
     def cycles_per_waking(self) -> float:
-        return PLACES * self.view.tiles * self.view.ins * self.channels / self.lanes
+        return (
+            self.view.transform.places
+            * self.view.tiles
+            * self.view.ins
+            * self.channels
+            / self.lanes
+        )

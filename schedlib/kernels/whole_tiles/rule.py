@@ -1,0 +1,181 @@
+"""The rule for a product that a matrix unit can take: its knobs and defaults."""
+
+from functools import cached_property
+from itertools import takewhile
+
+import msgspec
+
+from schedlib.analysis.contraction import Contraction
+from schedlib.analysis.dataflow import epilogue_of, is_one_store
+from schedlib.analysis.effects import has_hidden_accesses, may_trap
+from schedlib.analysis.ir import ceil_div
+from schedlib.analysis.stages import Axis, Stage, guessed_volume
+from schedlib.base import marks
+from schedlib.base.errors import DoesNotFit
+from schedlib.intrinsics.micro_kernels import MICRO_KERNELS
+from schedlib.intrinsics.micro_kernels.amx import SIDE
+from schedlib.intrinsics.micro_kernels.kernel import MicroKernel
+from schedlib.intrinsics.micro_kernels.parts import EXACT_PARTS
+from schedlib.kernels.dense.rule import RegisterTiles
+from schedlib.kernels.whole_tiles.costs import Blocks, UnitModel
+from schedlib.kernels.whole_tiles.loops import WholeTiling
+from schedlib.kernels.whole_tiles.match import SHORT_RUN, Product
+from schedlib.schedules.cpu_rule import CpuRule
+from schedlib.schedules.knobs import chosen, without_stage
+from schedlib.schedules.partition import even_part, parts
+from schedlib.schedules.program import Program
+from schedlib.schedules.rule import Names, Sizes, knob
+from schedlib.target.cpu import Cpu, cpu_of
+
+_SIDES = [SIDE, 2 * SIDE]
+_COLD_BYTES = 128 * 1024  # Fewer constant weights arrive too soon for prefetching to matter.
+
+
+class WholeTiles(CpuRule[Product]):
+    """It weighs the unit against `RegisterTiles`, and hands that the stage if vectors win."""
+
+    families = ("dense", "conv")
+
+    @classmethod
+    def match(cls, program: Program, stage: Stage) -> Product:
+        cpu = cpu_of(program.target)
+        if not any(k.is_matrix_unit and k.runs_on(cpu) for k in MICRO_KERNELS.values()):
+            raise DoesNotFit("the CPU has no matrix unit")
+        view = Product.of(stage)
+        if unit_for(view, cpu) is None:
+            raise DoesNotFit("the matrix unit does not take its types")
+        return view
+
+    def apply(self) -> None:
+        if self.instruction != self.kernel.name:
+            self.vectors.instruction = self.instruction
+            self.vectors.apply()
+            return
+        program, stage, model = self.program, self.view.stage, self.model
+        tiling = WholeTiling(
+            instruction=self.kernel.name,
+            lanes=SIDE,
+            tile_m=model.tile_m,
+            tile_vectors=model.tile_n // SIDE,
+            parallel=self.parallel,
+            strips=self._tiles(self.block_m, model.tile_m, model.strips, self.view.rows),
+            panels=self._tiles(self.block_n, model.tile_n, model.panels, self.view.columns),
+            block_depth=model.block_depth(self.block_k),
+            prefetch=model.is_packed_ahead and self.prefetch,
+        )
+        note = msgspec.json.encode(tiling).decode()
+        program.sch.annotate(program.blocks[stage], marks.WHOLE_TILES, note)
+        for member in [*self._prologues(), stage, *self._epilogue()]:
+            program.sch.annotate(program.take(member), marks.JOINS, program.stages.index(stage))
+
+    @knob(MICRO_KERNELS, interest=0.3)
+    def instruction(self) -> Names:
+        best = self.kernel.name if self._pays() else self.vectors.best_instruction
+        return best, [self.kernel.name, *self.vectors.usable]
+
+    @knob(range(1, 65))
+    def tile_m(self) -> Sizes:
+        return self._best_tile[0], _SIDES
+
+    @knob(range(1, 513))
+    def tile_n(self) -> Sizes:
+        return self._best_tile[1], _SIDES
+
+    @knob(int)
+    def block_m(self) -> Sizes:
+        heights = [n * self.model.tile_m for n in (1, 2, 4, 8, 16) if n <= self.model.strips]
+        return self.blocks.strips * self.model.tile_m, heights
+
+    @knob(int)
+    def block_n(self) -> Sizes:
+        tile_n = self.model.tile_n
+        return self.blocks.panels * tile_n, [n * tile_n for n in parts(self.model.panels)]
+
+    @knob(int)
+    def block_k(self) -> Sizes:
+        depth = guessed_volume(self.view.depth)
+        depths = [d for d in (256, 384, 512, 768, 1024, 2048) if d < depth]
+        return self.blocks.depth * self.model.inner, [*depths, depth]
+
+    @knob(bool, interest=0.3)
+    def prefetch(self) -> bool:
+        return self.model.panels * self.model.panel_bytes > _COLD_BYTES
+
+    def cycles_per_waking(self) -> float:
+        return self.model.best(1)[1]
+
+    @cached_property
+    def kernel(self) -> MicroKernel:
+        kernel = unit_for(self.view, self.cpu)
+        assert kernel is not None
+        return kernel
+
+    @cached_property
+    def vectors(self) -> RegisterTiles:
+        return RegisterTiles(self.program, Contraction.of(self.view.stage), self.knobs)
+
+    @cached_property
+    def model(self) -> UnitModel:
+        return self._model(*(min(ceil_div(n, SIDE), 2) * SIDE for n in (self.tile_m, self.tile_n)))
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return self.model.best(self.cpu.cores if self.parallel else 1)[0]
+
+    @property
+    def _best_tile(self) -> tuple[int, int]:
+        rows, columns = guessed_volume(self.view.rows), self.view.columns[-1].guessed_size
+        return _SIDES[rows > SIDE], _SIDES[columns > SIDE]
+
+    def _model(self, tile_m: int, tile_n: int) -> UnitModel:
+        is_packed_ahead = self.view.weights in self.program.constants
+        return UnitModel(self.view, self.cpu, self.kernel, tile_m, tile_n, is_packed_ahead)
+
+    def _pays(self) -> bool:
+        """Three parts are only raced: they have not been timed on enough shapes to be trusted."""
+        asked = {without_stage(name): value for name, value in chosen(self.knobs).items()}
+        own = self.domains().keys() - {"vectorize", "unroll"}
+        if (asked.keys() & RegisterTiles.domains().keys()) - own:
+            return False
+        if any(asked.get(side, SIDE) not in _SIDES for side in ("tile_m", "tile_n")):
+            return False
+        if self.view.is_skinny or self.kernel.parts == EXACT_PARTS:
+            return False
+        rival = self.vectors.least_cycles(self.vectors.best_instruction)
+        return self._model(*self._best_tile).best(1)[1] < rival
+
+    def _tiles(self, block: int, tile: int, count: int, axes: list[Axis]) -> int:
+        tiles = ceil_div(block, tile)
+        return even_part(count, tiles) if all(axis.is_static for axis in axes) else tiles
+
+    def _prologues(self) -> list[Stage]:
+        """Those that cost no more to compute where they are packed, which may be several times."""
+        stage, found = self.view.stage, []
+        has_long_runs = stage.reduced[-1].guessed_size >= SHORT_RUN
+        for operand in stage.reads:
+            maker = self.program.prologue(stage, operand)
+            if maker and not maker.is_costly and _is_plain(maker) and not self.view.nibbles:
+                padded = [maker.writes[0].stride(axis) for axis in maker.conditioned_axes]
+                is_read = operand.buffer in self.view.buffers
+                found += [maker] * (is_read and (not padded or (has_long_runs and 1 not in padded)))
+        return list(dict.fromkeys(found))
+
+    def _epilogue(self) -> list[Stage]:
+        program = self.program
+        stages = [member.stage for member in epilogue_of(program.stages, self.view.stage)]
+        return [*takewhile(lambda stage: stage in program.pending and _is_plain(stage), stages)]
+
+
+def unit_for(view: Product, cpu: Cpu) -> MicroKernel | None:
+    """A float32 comes in as few parts as its block allows."""
+    types, count = view.types, 1
+    if types[0] == "float32":
+        count = int(view.stage.block.annotations.get(marks.PARTS, EXACT_PARTS))
+        types = ("bfloat16", "bfloat16", types[2]) if count == 1 else types
+    units = (k for k in MICRO_KERNELS.values() if k.is_matrix_unit and k.runs_on(cpu))
+    return next((k for k in units if types in k.types and k.parts == count), None)
+
+
+def _is_plain(stage: Stage) -> bool:
+    body = stage.block.body
+    return is_one_store(stage) and not may_trap(body) and not has_hidden_accesses(body)
