@@ -14,7 +14,7 @@ from tvm.target import Target
 from schedlib.base.errors import SchedlibError, warn
 from schedlib.base.options import AUTO, GENERIC, Options, ScheduleLike, Selection
 from schedlib.database.work_dir import PathLike, WorkDir
-from schedlib.forms import WINOGRAD
+from schedlib.forms import WINOGRAD_FORMS
 from schedlib.graph import key_value_cache
 from schedlib.pipeline import Pipeline
 from schedlib.pipeline.forms import Forms
@@ -274,7 +274,7 @@ def planned(
     mod: ModuleLike, target: TargetLike, work_dir: PathLike | None = None, **settings: Any
 ) -> Pipeline:
     """What a call decides, ready to finish. `settings` are `winograd`, and those of `Options`."""
-    mod, skipped = as_module(mod), () if settings.pop("winograd", True) else (WINOGRAD.name,)
+    mod, skipped = as_module(mod), () if settings.pop("winograd", True) else WINOGRAD_FORMS
     if work_dir is not None and (settings.get("pinned") or settings.get("schedule", AUTO) != AUTO):
         raise SchedlibError("work_dir decides the schedules, so give no schedule or knobs with it.")
     portable = not settings.get("builds") and not names_its_cpu(target)

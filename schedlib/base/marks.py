@@ -64,6 +64,8 @@ RECIPE = "schedlib.recipe"
 CONSTANTS = "schedlib.constants"
 # On a function: the positions of the parameters that it takes already packed.
 PACKED = "schedlib.packed"
+# On a function: the CPU's features that its micro-kernels need, beyond what any code may.
+NEEDS = "schedlib.needs"
 # On a function: its row of `explain`, as JSON.
 OUTCOME = "schedlib.outcome"
 

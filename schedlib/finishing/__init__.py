@@ -48,7 +48,7 @@ from schedlib.finishing.steps.strides import shuffle_strided_loads
 from schedlib.finishing.steps.sums import chain_products
 from schedlib.finishing.steps.tails import peel_tails
 from schedlib.finishing.steps.tasks import collapse_tasks
-from schedlib.finishing.steps.tiles import use_micro_kernels
+from schedlib.finishing.steps.tiles import use_micro_kernels, with_needs
 from schedlib.finishing.steps.transposes import transpose_in_registers
 from schedlib.finishing.steps.vector_math import call_lane_by_lane, inline_math
 from schedlib.kernels import with_written_groups, with_written_nest
@@ -103,7 +103,7 @@ def _mended(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _for_cpu(func: tirx.PrimFunc, options: Options, constants: Collection[int]) -> tirx.PrimFunc:
-    func = func.with_body(settle_conditionals(chain_products(func.body)))
+    func = with_needs(func.with_body(settle_conditionals(chain_products(func.body))))
     is_marked = any(m in loop.annotations for loop in find(func, tirx.For) for m in _LOOP_MARKS)
     if is_marked or has_narrow_floats(func) or has_nested_expansions(func.body):
         body = in_root_block(_finish_loops(to_plain_loops(func), options))

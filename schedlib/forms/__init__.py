@@ -28,3 +28,4 @@ _IN_ORDER = (
     IN_PLACE,
 )
 FORMS = {form.name: form for form in _IN_ORDER}
+WINOGRAD_FORMS = WINOGRAD.name, WINOGRAD_4.name

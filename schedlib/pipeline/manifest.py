@@ -8,7 +8,7 @@ from tvm import ir, relax, tirx
 from tvm.target import Target
 
 from schedlib.analysis.ir import dtype_of, find, op_name, prim_funcs, static
-from schedlib.base import signature
+from schedlib.base import marks, signature
 from schedlib.base.errors import DoesNotFit
 from schedlib.graph.rewriter import is_constant, shape_of
 from schedlib.pipeline.lone_function import EXTENTS, LoneFunction, describe_lone
@@ -17,6 +17,7 @@ from schedlib.target.features import needed_features
 from schedlib.target.resolve import is_cpu
 
 FUNCTION = "schedlib_manifest"
+Needs = tuple[int, list[str]]  # the type of device, and a CPU's features
 
 
 class TensorSpec(msgspec.Struct, frozen=True):
@@ -42,7 +43,7 @@ def with_manifest(mod: ir.IRModule, original: ir.IRModule, target: Target) -> ir
     """`original` is the module before its schedules."""
     if not is_model(mod):
         return _with_lone_manifest(mod, original, target)
-    text = ir.StringImm(msgspec.json.encode(_describe(mod["main"], target)).decode())
+    text = ir.StringImm(msgspec.json.encode(_describe(mod["main"], _needs(mod, target))).decode())
     builder = relax.BlockBuilder(mod)
     function = relax.Function([], builder.normalize(relax.SeqExpr([], text)))
     builder.update_func(ir.GlobalVar(FUNCTION), function.with_attr("global_symbol", FUNCTION))
@@ -57,7 +58,7 @@ def _with_lone_manifest(mod: ir.IRModule, original: ir.IRModule, target: Target)
     ((name, func),) = public.items()
     try:
         lone, extents = describe_lone(str(func.attrs["global_symbol"]), func)
-        contents: Manifest | str = _describe_lone(func, lone, target)
+        contents: Manifest | str = _describe_lone(func, lone, _needs(mod, target))
     except DoesNotFit as reason:
         contents, extents = str(reason), None
     text = tirx.reinterpret("handle", ir.StringImm(msgspec.json.encode(contents).decode()))
@@ -69,7 +70,7 @@ def _with_lone_manifest(mod: ir.IRModule, original: ir.IRModule, target: Target)
     return mod
 
 
-def _describe_lone(func: tirx.PrimFunc, lone: LoneFunction, target: Target) -> Manifest:
+def _describe_lone(func: tirx.PrimFunc, lone: LoneFunction, needs: Needs) -> Manifest:
     label = partial(_label, labels={})
     specs: list[TensorSpec] = []
     for position, param in enumerate(func.params):
@@ -78,11 +79,13 @@ def _describe_lone(func: tirx.PrimFunc, lone: LoneFunction, target: Target) -> M
         name = f"{param.name}_{position}" if is_taken else str(param.name)
         specs.append(TensorSpec(name, tuple(map(label, shape)), dtype_of(param)))
     inputs, outputs = ([specs[position] for position in x] for x in (lone.inputs, lone.outputs))
-    return Manifest(inputs, outputs, {}, [], *_needs(target), lone=lone)
+    return Manifest(inputs, outputs, {}, [], *needs, lone=lone)
 
 
-def _needs(target: Target) -> tuple[int, list[str]]:
-    return int(target.get_target_device_type()), needed_features(target) if is_cpu(target) else []
+def _needs(mod: ir.IRModule, target: Target) -> Needs:
+    asked = {str(name) for f in prim_funcs(mod).values() for name in f.attrs.get(marks.NEEDS, [])}
+    features = needed_features(target, asked) if is_cpu(target) else []
+    return int(target.get_target_device_type()), features
 
 
 def _label(extent: ir.Expr, labels: dict[ir.Var, str]) -> int | str:
@@ -97,7 +100,7 @@ def _label(extent: ir.Expr, labels: dict[ir.Var, str]) -> int | str:
     return labels[extent]
 
 
-def _describe(main: relax.Function, target: Target) -> Manifest:
+def _describe(main: relax.Function, needs: Needs) -> Manifest:
     bound = {binding.var: binding.value for binding in find(main.body, relax.Binding)}
     results = list(_leaves(main.body.body, main.body.body.ty, bound))
     input_names = main.attrs.get(signature.INPUT_NAMES, [])
@@ -118,7 +121,7 @@ def _describe(main: relax.Function, target: Target) -> Manifest:
     most = {str(n): (0, int(x)) for n, x in main.attrs.get("tir_var_upper_bound", {}).items()}
     ranges = main.attrs.get(signature.LIMITS, {})
     limits = {str(n): (int(r[0]), int(r[1]) if len(r) > 1 else None) for n, r in ranges.items()}
-    device_type, features = _needs(target)
+    device_type, features = needs
     return Manifest(
         inputs=[spec(name, p.ty) for name, p in zip(input_names, main.params, strict=True)],
         outputs=[spec(name, ty) for name, (_, ty) in zip(output_names, results, strict=True)],

@@ -1,6 +1,7 @@
 """Which of LLVM's features are instructions that a kernel may hold."""
 
 import re
+from collections.abc import Collection
 from functools import cache
 
 from tvm.target import Target, codegen
@@ -33,7 +34,7 @@ def features_of(triple: str, model: str, changes: tuple[str, ...] = ()) -> froze
     return frozenset(map(str, codegen.llvm_get_cpu_features(target)))
 
 
-def needed_features(target: Target) -> list[str]:
-    """By any code. Compilers use a matrix unit only when they are told to."""
+def needed_features(target: Target, asked: Collection[str] = ()) -> list[str]:
+    """Compilers use a matrix unit only where they are `asked` to."""
     names = filter(is_instruction_set, map(str, codegen.llvm_get_cpu_features(target)))
-    return sorted(name for name in names if not name.startswith(("amx", "sme")))
+    return sorted(name for name in names if name in asked or not name.startswith(("amx", "sme")))

@@ -111,7 +111,7 @@ def _check(
             library = harness.call(link, finished[name].hoisted, harness.toolchain)
         except CallFailed as failure:
             raise SchedlibError(f"TVM cannot build {name}: {failure}") from failure
-    original, converters = ir.save_json(func), finished[name].outcome.subject.converters
+    original, subject = ir.save_json(func), finished[name].outcome.subject
     for sample in samples:
         where = describe(symbols_of(func), sample)
         try:
@@ -120,7 +120,8 @@ def _check(
             raise SchedlibError(
                 f"The original of {name} does not run{where}: {failure}"
             ) from failure
-        run = Run(None, reference.converted(converters), device.check, (library,), PATIENT_SECONDS)
+        reference = reference.in_form(subject.form, subject.converters)
+        run = Run(None, reference, device.check, (library,), PATIENT_SECONDS)
         ((_, result),) = harness.runner.run([run])
         if mistake := str(result) if isinstance(result, CallFailed) else result.mistake:
             raise _Wrong(mistake + where)

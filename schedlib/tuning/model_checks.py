@@ -49,7 +49,7 @@ class ModelCheck:
         arrays = None if inputs is None else checked_inputs(inputs, main.params, main.params)
         types = {type_of(x) for call in graph.calls_in(mod) for x in (call, *_operands(call))}
         has_few_bits = any(dtype in BYTES or is_short_float(dtype) for dtype in types)
-        is_rounded = has_few_bits or pipeline.options.precision != "float32"
+        is_rounded = has_few_bits or pipeline.options.precision == "bfloat16"
         self._tolerance = _ROUNDED_TOLERANCE if is_rounded else _TOLERANCE
         library = self._library(pipeline)
         try:

@@ -55,7 +55,7 @@ class Examiner:
 
     def mistake(self, change: Change, region: Region) -> str | None:
         try:
-            reference = self.reference(region)
+            reference = self.reference(change, region)
         except CallFailed as failure:
             place = f"The form {change.form.name!r} is not verified at {region.name}"
             self.warnings.append(f"{place}, which does not run: {failure}.")
@@ -66,8 +66,9 @@ class Examiner:
             mistake = str(failure)
         return mistake and f"in place of {region.name}, {mistake}"
 
-    def reference(self, region: Region) -> Reference:
-        return self.harness.call(region_reference, ir.save_json(region.before), self.wanted)
+    def reference(self, change: Change, region: Region) -> Reference:
+        exact = self.harness.call(region_reference, ir.save_json(region.before), self.wanted)
+        return exact.in_form(change.form, {})
 
 
 class Referee:
@@ -78,7 +79,7 @@ class Referee:
 
     def judge(self, pipeline: Pipeline) -> Pipeline:
         """The pipeline of the graph to tune, which is in the forms that hold up."""
-        self._target = pipeline.options.target
+        self._target, self._precision = pipeline.options.target, pipeline.options.precision
         with suppress(OutOfTime):
             while changes := pipeline.forms.all_changes(pipeline.mod):
                 if (refused := next((c for c in changes if not self._holds(c)), None)) is None:
@@ -121,7 +122,7 @@ class Referee:
         contention, loss = 0.0, ""
         for region in regions:
             sides = [self._library(region, change.form.name), self._library(region, None)]
-            reference = self._examiner.reference(region)
+            reference = self._examiner.reference(change, region)
             result = self._harness.run(
                 Run(None, reference, race_models, (sides,), PATIENT_SECONDS, 2)
             )
@@ -135,13 +136,15 @@ class Referee:
 
     def _library(self, region: Region, form: str | None) -> Library:
         others = [n for n, f in FORMS.items() if n != form and f.level is not Level.FUNCTION]
-        options = Options(self._target, without_forms=tuple(others), builds=True)
+        options = Options(
+            self._target, precision=self._precision, without_forms=tuple(others), builds=True
+        )
         return export(Pipeline(region.before, options).decide().build()[0], self._harness.toolchain)
 
     def _leave_out_others(self, pipeline: Pipeline) -> None:
         """Those that this call could not take, and that would put its records out of use."""
         loader = Loader(self._work_dir, self._target)
-        forms = Forms(Options(self._target, precision=pipeline.options.precision))
+        forms = Forms(Options(self._target, precision=self._precision))
         source = forms.source_of(pipeline.given)
         if source is None and pipeline.forms.may_regroup:
             return

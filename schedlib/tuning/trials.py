@@ -41,7 +41,7 @@ class Trials:
             try:
                 reference = worker.call(compute_reference, *arguments, timeout=PATIENT_SECONDS)
                 for task in contest.tasks:
-                    task.reference = reference.converted(task.subject.converters)
+                    task.reference = reference.in_form(task.subject.form, task.subject.converters)
             except CallFailed as failure:
                 for task in contest.tasks:
                     task.problem = f"the original function does not run: {failure}"

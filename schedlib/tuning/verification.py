@@ -16,6 +16,7 @@ from schedlib.analysis.tunability import symbols_of
 from schedlib.base.errors import DoesNotFit
 from schedlib.finishing import as_written
 from schedlib.finishing.mends.narrow_floats import with_float32_for
+from schedlib.graph.form import Form
 from schedlib.pipeline.index_checks import with_index_checks
 from schedlib.pipeline.modules import unscheduled_only, with_functions
 from schedlib.rules.recipe import new_schedule
@@ -32,6 +33,8 @@ _ALLOWANCE = 8
 _ROUNDING_ALLOWANCE = 4
 # Past this, a difference is a step in the function (a tie, a rounding) and not its noise.
 _MAX_RELATIVE_NOISE = 0.02
+# The most that a rough form may move an output, of the largest, and how many whole ones it may.
+_MAX_ROUGH_ERROR, _ROUGH_STEPPED_SHARE = 0.05, 0.5
 # With fewer outputs than this, one run says too little about the noise.
 _FEW_OUTPUTS, _RUNS_FOR_FEW = 256, 8
 _SLOW_REFERENCE = 10**7  # iterations
@@ -63,6 +66,15 @@ class Expected:
         if self.step and np.sum(~right) <= math.ceil(self.stepped_share * right.size):
             return replace(self, absolute=self.step)._is_near(got)
         return right
+
+    def loosened(self, roughness: float) -> "Expected":
+        """For a form that may be so many times less accurate."""
+        if roughness == 1:
+            return self
+        most = _MAX_ROUGH_ERROR * largest(_widened(self.exact))
+        if self.values.dtype.kind in "biu":
+            return replace(self, step=max(self.step, most, 1), stepped_share=_ROUGH_STEPPED_SHARE)
+        return replace(self, absolute=max(self.absolute, min(self.absolute * roughness, most)))
 
     def _is_near(self, got: np.ndarray) -> np.ndarray:
         right = (got == self.values) | ((got != got) & (self.values != self.values))
@@ -106,14 +118,18 @@ class Reference:
         arrays += [answer.values for case in self.cases for answer in case.answers.values()]
         return sum(np.asarray(array).nbytes for array in arrays)
 
-    def converted(self, converters: Mapping[int, Callable[[Any], Any]]) -> "Reference":
-        """For a function in another form, which takes some arguments converted."""
+    def in_form(
+        self, form: Form | None, converters: Mapping[int, Callable[[Any], Any]]
+    ) -> "Reference":
+        """For code in another form, which may be rougher, and take some arguments converted."""
+        roughness = form.roughness if form else 1
 
         def convert(case: Case) -> Case:
             values = [
                 converters[p](a) if p in converters else a for p, a in enumerate(case.arguments)
             ]
-            return Case(values, case.answers)
+            answers = {p: answer.loosened(roughness) for p, answer in case.answers.items()}
+            return Case(values, answers, case.kind)
 
         return Reference([*map(convert, self.cases)])
 

@@ -28,6 +28,13 @@ def use_micro_kernels(body: tirx.Stmt, cpu: Cpu, portable: bool) -> tirx.Stmt:
     return body
 
 
+def with_needs(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """So that a library can say which CPUs run it."""
+    kernels = [MICRO_KERNELS[name] for name in _kernels_in(func.body) & MICRO_KERNELS.keys()]
+    needs = sorted({feature for kernel in kernels for feature in kernel.needs})
+    return func.with_attr(marks.NEEDS, needs) if needs else func
+
+
 def _with_kernel(body: tirx.Stmt, kernel: MicroKernel, cpu: Cpu, portable: bool) -> tirx.Stmt:
     lanes = cpu.lanes()
 

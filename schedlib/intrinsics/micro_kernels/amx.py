@@ -5,6 +5,7 @@ Of its eight tile registers, four hold up to 32×32 sums, two the strip and two 
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -123,13 +124,18 @@ def _do(name: str, *operands: Any) -> tirx.Stmt:
     return tirx.Evaluate(tirx.call_llvm_intrin("void", f"llvm.x86.{name}", *values))
 
 
+def _has(feature: str, cpu: Cpu) -> bool:
+    """Other systems grant it in other ways."""
+    return feature in cpu.features and cpu.is_linux
+
+
 def _row(name: str, strip: str, panel: str, parts: int = 1, groups: int = SIDE) -> Amx:
     is_float = "float" in strip
     feature, total, group = ("amx-bf16", "float32", 2) if is_float else ("amx-int8", "int32", 4)
     return Amx(
         name,
         ((strip, panel, total),),
-        lambda cpu: feature in cpu.features and cpu.is_linux,
+        partial(_has, feature),
         group=group,
         groups=groups,
         parts=parts,

@@ -27,7 +27,7 @@ def split(value: ir.Expr, count: int, name: Callable[[ir.Expr], ir.Expr]) -> lis
             rest = name(tirx.reinterpret("uint32", _float(rest) - value_of(parts[-1])))
     if count < EXACT_PARTS:
         return [tirx.Select(size > _u(_INFINITY), _u(_NAN), parts[0]), *parts[1:]]
-    is_tame = name(tirx.Or(size == _u(0), tirx.And(size >= _u(_LEAST), size <= _u(_GREATEST))))
+    is_tame = tirx.Or(size == _u(0), tirx.And(size >= _u(_LEAST), size <= _u(_GREATEST)))
     marked = _u(_NAN), bits >> _u(_HALF), bits & _u(2**_HALF - 1)
     return [tirx.Select(is_tame, part, mark) for part, mark in zip(parts, marked, strict=True)]
 
