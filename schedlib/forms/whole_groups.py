@@ -14,7 +14,7 @@ from schedlib.analysis.ir import static
 from schedlib.analysis.reductions import product_types, slides
 from schedlib.analysis.stages import Access, Stage, read_stages
 from schedlib.graph.form import Context, Form, Level, Rewrite, convertible
-from schedlib.intrinsics.micro_kernels import MICRO_KERNELS
+from schedlib.intrinsics.micro_kernels import MICRO_KERNELS, has_matrix_unit
 from schedlib.target.cpu import cpu_of
 
 
@@ -39,7 +39,8 @@ def _rewrite(func: tirx.PrimFunc, context: Context) -> Rewrite | None:
             ]
             filled = _filled(func, position, stage, channel.size + -channel.size % group)
             # Among many channels, the few that are left over cost less than the copy.
-            pays = channel.size < 4 * group
+            # A matrix unit takes its groups across the taps.
+            pays = channel.size < 4 * group and not has_matrix_unit(cpu, types)
             return Rewrite(filled, pays, {fixed[weights.buffer]: partial(np.pad, pad_width=widths)})
     return None
 

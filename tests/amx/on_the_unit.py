@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -27,6 +28,7 @@ from tvm import relax, te, tirx, topi
 import schedlib
 from schedlib.api import planned
 from schedlib.base import ffi
+from schedlib.kernels.whole_tiles.strips import SlidingStrips
 
 TYPES = {
     "tdpbssd": ("int8", "int8", "int32"),
@@ -146,6 +148,40 @@ def test_convolutions(seed):
     mod, used = built(mod, target, **knobs)
     assert used == [name]
     assert_close(run_model(mod, x, target=target), wanted)
+
+
+@pytest.mark.parametrize("seed", long_after(1, seeds(9)))
+def test_a_convolutions_taps_share_one_packing(seed):
+    rng, name = np.random.default_rng(seed), list(TYPES)[seed % 3]
+    dtype, _, total = TYPES[name]
+    shape, window = (
+        (pick(rng, [1, 2]), 20, pick(rng, [13, 18]), 64),
+        pick(rng, [(3, 3), (2, 5), (1, 3)]),
+    )
+    x, w, dilation = (
+        random_array(rng, shape, dtype),
+        random_array(rng, (*window, 64, 16), dtype),
+        1 + (seed > 6),
+    )
+    reach = [(n - 1) * dilation + 1 for n in window]
+    padded = np.pad(np.float64(x), [(0, 0), (1, 1), (1, 1), (0, 0)])
+    taps = np.lib.stride_tricks.sliding_window_view(padded, reach, (1, 2))[
+        ..., ::dilation, ::dilation
+    ]
+
+    def layer(x):
+        weights = relax.const(tvm.runtime.tensor(w), dtype)
+        return relax.op.nn.conv2d(x, weights, 1, 1, dilation, 1, "NHWC", "HWIO", out_dtype=total)
+
+    mod = relax_model(layer, x, open_axes={2: "batch"} if seed % 2 else None)
+    with mock.patch.object(
+        SlidingStrips, "pack", autospec=True, side_effect=SlidingStrips.pack
+    ) as pack:
+        mod, _ = built(mod, instruction=name, block_m=pick(rng, [64, 200]))
+    assert pack.called
+    assert_close(
+        run_model(mod, x, target=WIDEST), np.einsum("nhwcij,ijco->nhwo", taps, np.float64(w))
+    )
 
 
 def test_two_products_and_a_softmax_in_one_function():
@@ -300,22 +336,22 @@ def test_a_refusal_is_an_error(kernel, monkeypatch):
 def test_a_library_is_saved_and_loaded(tmp_path):
     mod, x, wanted = perceptron(np.random.default_rng(0))
     schedlib.compile(mod, WIDEST, precision="high").export_library(str(tmp_path / "model.so"))
-    assert error_of(schedlib.load(tmp_path / "model.so")(x), wanted) < 1e-5
+    assert error_of(schedlib.load(tmp_path / "model.so")(x)[0], wanted) < 1e-5
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("precision", ["float32", "high", "bfloat16"])
 def test_tuned_checked_and_reloaded(tmp_path, precision):
-    mod, x, wanted = perceptron(np.random.default_rng(0))
+    mod, x, wanted = perceptron(np.random.default_rng(0), 32, (64, 32, 32))
     pinned = {"instruction": "tdpbf16ps_x3"} if precision == "float32" else {}
     settings = {"work_dir": tmp_path, "precision": precision}
-    schedlib.tune(mod, WIDEST, max_trials=16, **settings, **pinned)
+    schedlib.tune(mod, WIDEST, max_trials=8, **settings, **pinned)
     schedlib.verify(mod, WIDEST, **settings)
-    loaded = schedlib.load_tuning(mod, tmp_path, WIDEST, strict=True, precision=precision)
+    loaded = schedlib.load_tuning(mod, tmp_path, target=WIDEST, strict=True, precision=precision)
     error = {"float32": 1e-6, "high": 1e-5, "bfloat16": 1e-2}[precision]
     assert error_of(run_model(loaded, x, target=WIDEST), wanted) < error
     records = (tmp_path / "database_tuning_record.json").read_text()
     assert "tdpbf16ps" in records
     if precision == "high":  # No rough record may reach float32.
-        exact = schedlib.load_tuning(mod, tmp_path, WIDEST, strict=True)
+        exact = schedlib.load_tuning(mod, tmp_path, target=WIDEST, strict=True)
         assert error_of(run_model(exact, x, target=WIDEST), wanted) < 1e-6

@@ -13,22 +13,37 @@ from functools import reduce
 from tvm import ir, tirx
 
 EXACT_PARTS = 3
-_HALF, _NAN, _INFINITY = 16, 0x7FC0, 0x7F800000
+Namer = Callable[[ir.Expr], ir.Expr]
+_HALF, _NAN = 16, 0x7FC0
 _LEAST, _GREATEST = (127 - 40) << 23, (127 + 40) << 23
 
 
-def split(value: ir.Expr, count: int, name: Callable[[ir.Expr], ir.Expr]) -> list[ir.Expr]:
+def split(value: ir.Expr, count: int, name: Namer) -> list[ir.Expr]:
     """`name` binds a value that is used more than once."""
-    bits = rest = name(tirx.reinterpret("uint32", value))
-    size, parts = name(bits & _u(2**31 - 1)), []
-    for _ in range(count):
+    return {1: _in_one, 2: _in_two, EXACT_PARTS: _in_three}[count](name(value), name)
+
+
+def _in_one(value: ir.Expr, _: Namer) -> list[ir.Expr]:
+    return [tirx.Select(tirx.isnan(value), _u(_NAN), _rounded(value))]
+
+
+def _in_two(value: ir.Expr, name: Namer) -> list[ir.Expr]:
+    """In the fewest instructions. Adding to a NaN's bits may lose it, so the remainder, which is
+    then NaN too, is rounded by scaling it up by about half of its last place.
+    """
+    first = name(_bits(value) + _u(2 ** (_HALF - 1)) >> _u(_HALF))
+    return [first, _bits((value - value_of(first)) * (1 + 2**-8.5)) >> _u(_HALF)]
+
+
+def _in_three(value: ir.Expr, name: Namer) -> list[ir.Expr]:
+    parts, rest = [], value
+    for _ in range(EXACT_PARTS - 1):
         parts.append(name(_rounded(rest)))
-        if len(parts) < count:
-            rest = name(tirx.reinterpret("uint32", _float(rest) - value_of(parts[-1])))
-    if count < EXACT_PARTS:
-        return [tirx.Select(size > _u(_INFINITY), _u(_NAN), parts[0]), *parts[1:]]
+        rest = name(rest - value_of(parts[-1]))
+    parts.append(_bits(rest) >> _u(_HALF))
+    size = name(_bits(value) & _u(2**31 - 1))
     is_tame = tirx.Or(size == _u(0), tirx.And(size >= _u(_LEAST), size <= _u(_GREATEST)))
-    marked = _u(_NAN), bits >> _u(_HALF), bits & _u(2**_HALF - 1)
+    marked = _u(_NAN), _bits(value) >> _u(_HALF), _bits(value) & _u(2**_HALF - 1)
     return [tirx.Select(is_tame, part, mark) for part, mark in zip(parts, marked, strict=True)]
 
 
@@ -47,9 +62,14 @@ def value_of(part: ir.Expr) -> ir.Expr:
     return _float(part << _u(_HALF))
 
 
-def _rounded(bits: ir.Expr) -> ir.Expr:
+def _rounded(value: ir.Expr) -> ir.Expr:
     """To the nearest, and a tie to the even one."""
+    bits = _bits(value)
     return bits + (bits >> _u(_HALF) & _u(1)) + _u(2 ** (_HALF - 1) - 1) >> _u(_HALF)
+
+
+def _bits(value: ir.Expr) -> ir.Expr:
+    return tirx.reinterpret("uint32", value)
 
 
 def _float(bits: ir.Expr) -> ir.Expr:

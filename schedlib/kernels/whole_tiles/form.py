@@ -13,31 +13,42 @@ from schedlib.base import marks
 from schedlib.base.errors import DoesNotFit
 from schedlib.graph.form import BFLOAT16_ROUGHNESS, Context, Form, Level, Rewrite
 from schedlib.intrinsics.micro_kernels import has_matrix_unit
+from schedlib.kernels.whole_tiles.costs import UnitModel, unit_for
 from schedlib.kernels.whole_tiles.match import Product
+from schedlib.kernels.winograd.form import cycles_by_vectors
 from schedlib.target.cpu import cpu_of
 
 _FLOATS = ("float32", "float32", "float32")
 
 
 def _rewrite(parts: int, func: tirx.PrimFunc, context: Context) -> Rewrite | None:
-    if not has_matrix_unit(cpu_of(context.target), _FLOATS):
+    if not has_matrix_unit(cpu := cpu_of(context.target), _FLOATS):
         return None
-    products = [stage.block for stage in read_stages(func) if _gains(stage)]
+    views = [*filter(None, map(_of_floats, read_stages(func)))]
+    constants = {func.params[position] for position in context.constants}
+
+    def pays(view: Product) -> bool:
+        kernel = unit_for(view, cpu, parts)
+        assert kernel is not None
+        cycles = UnitModel.best_of(view, cpu, kernel, view.weights in constants).best(1)[1]
+        return cycles < cycles_by_vectors(view.stage, cpu)
 
     def marked(block: s_tir.SBlock) -> s_tir.SBlock:
-        if not any(map(block.same_as, products)):
+        if not any(block.same_as(view.stage.block) for view in views):
             return block
         return with_parts(block, annotations={**block.annotations, marks.PARTS: parts})
 
-    return Rewrite(func.with_body(rewrite(func.body, s_tir.SBlock, marked))) if products else None
+    if not views:
+        return None
+    return Rewrite(func.with_body(rewrite(func.body, s_tir.SBlock, marked)), any(map(pays, views)))
 
 
-def _gains(stage: Stage) -> bool:
+def _of_floats(stage: Stage) -> Product | None:
     try:
         view = Product.of(stage)
     except DoesNotFit:
-        return False
-    return view.types == _FLOATS and not view.is_skinny
+        return None
+    return view if view.types == _FLOATS and not view.is_skinny else None
 
 
 IN_PARTS = [

@@ -16,17 +16,18 @@ from schedlib.analysis.contraction import innermost_axis
 from schedlib.analysis.edits import constant_like, rewrite, substitute
 from schedlib.analysis.effects import has_hidden_accesses, may_trap
 from schedlib.analysis.elements import Elements
-from schedlib.analysis.ir import dtype_of, find, variables
+from schedlib.analysis.ir import ceil_div, dtype_of, find, variables
 from schedlib.analysis.packed_words import NibbleProduct, field
 from schedlib.analysis.reducers import adds_to_own
 from schedlib.analysis.reductions import is_contraction
 from schedlib.analysis.stages import Axis, Stage, guessed_volume
 from schedlib.base.errors import DoesNotFit
+from schedlib.kernels.whole_tiles.window import Window
 
 _PACKED_AS_THEY_ARE = ("int8", "uint8", "bfloat16")
 _FEWEST = 4  # rows or columns
-WIDEST_TILE = 32
-SHORT_RUN = 8  # Fewer neighbours than this are packed one by one, and LLVM joins the copies.
+_WIDEST_TILE = 32
+_SHORT_RUN = 8
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Product:
     left: ir.Expr
     right: ir.Expr
     nibbles: NibbleProduct | None  # Then each block of the depth is scaled before it is added.
+    window: Window | None
 
     @classmethod
     def of(cls, stage: Stage, prologues: Sequence[Stage] = ()) -> "Product":
@@ -60,16 +62,29 @@ class Product:
         _require(column.var in in_right - in_left and store.buffer not in in_left | in_right)
         rows = [axis for axis in stage.spatial if axis.var not in in_right]
         columns = [axis for axis in stage.spatial if axis.var in in_right - in_left]
-        is_tiled = column.is_static and column.size % WIDEST_TILE == 0
+        is_tiled = column.is_static and column.size % _WIDEST_TILE == 0
         columns = [axis for axis in columns if is_tiled and axis is not column] + [column]
         batch = [axis for axis in stage.spatial if axis not in rows + columns]
-        view = cls(stage, batch, rows, columns, left, right, nibbles)
+        window = Window.of(left, rows, stage.reduced)
+        view = cls(stage, batch, rows, columns, left, right, nibbles, window)
         return view._with_prologues(prologues) if prologues else view
 
     @property
     def depth(self) -> list[Axis]:
         """Only the first may be open, and blocks are cut from it."""
         return self.stage.reduced
+
+    @cached_property
+    def inner(self) -> int:
+        """The depth of one step of the first summed axis."""
+        return guessed_volume(self.depth[1:])
+
+    def steps(self, count: Any, size: int) -> Any:
+        """Those of a micro-kernel, for so many of the first summed axis."""
+        return ceil_div(count * self.inner, size)
+
+    def is_whole_steps(self, size: int) -> bool:
+        return self.depth[0].is_static and guessed_volume(self.depth) % size == 0
 
     @cached_property
     def types(self) -> tuple[str, str, str]:
@@ -87,6 +102,11 @@ class Product:
         is_copy = isinstance(load, ir.TensorLoad) and not find(load.indices, ir.TensorLoad)
         is_static = all(axis.is_static for axis in self.panel_batch + self.columns + self.depth)
         return load.source if is_copy and is_static else None
+
+    @property
+    def has_short_runs(self) -> bool:
+        """Such as an image's three channels. They are packed one by one, and LLVM joins those."""
+        return self.depth[-1].guessed_size < _SHORT_RUN
 
     @property
     def is_skinny(self) -> bool:

@@ -17,15 +17,15 @@ from schedlib.intrinsics.micro_kernels.amx import SIDE
 from schedlib.intrinsics.micro_kernels.kernel import MicroKernel
 from schedlib.intrinsics.micro_kernels.parts import EXACT_PARTS
 from schedlib.kernels.dense.rule import RegisterTiles
-from schedlib.kernels.whole_tiles.costs import Blocks, UnitModel
-from schedlib.kernels.whole_tiles.loops import WholeTiling
-from schedlib.kernels.whole_tiles.match import SHORT_RUN, Product
+from schedlib.kernels.whole_tiles.costs import Blocks, UnitModel, best_tile, unit_for
+from schedlib.kernels.whole_tiles.match import Product
+from schedlib.kernels.whole_tiles.tiling import WholeTiling
 from schedlib.schedules.cpu_rule import CpuRule
 from schedlib.schedules.knobs import chosen, without_stage
 from schedlib.schedules.partition import even_part, parts
 from schedlib.schedules.program import Program
 from schedlib.schedules.rule import Names, Sizes, knob
-from schedlib.target.cpu import Cpu, cpu_of
+from schedlib.target.cpu import cpu_of
 
 _SIDES = [SIDE, 2 * SIDE]
 _COLD_BYTES = 128 * 1024  # Fewer constant weights arrive too soon for prefetching to matter.
@@ -42,7 +42,7 @@ class WholeTiles(CpuRule[Product]):
         if not any(k.is_matrix_unit and k.runs_on(cpu) for k in MICRO_KERNELS.values()):
             raise DoesNotFit("the CPU has no matrix unit")
         view = Product.of(stage)
-        if unit_for(view, cpu) is None:
+        if unit_for(view, cpu, _parts_of(stage)) is None:
             raise DoesNotFit("the matrix unit does not take its types")
         return view
 
@@ -61,6 +61,7 @@ class WholeTiles(CpuRule[Product]):
             strips=self._tiles(self.block_m, model.tile_m, model.strips, self.view.rows),
             panels=self._tiles(self.block_n, model.tile_n, model.panels, self.view.columns),
             block_depth=model.block_depth(self.block_k),
+            slides=model.window is not None,
             prefetch=model.is_packed_ahead and self.prefetch,
         )
         note = msgspec.json.encode(tiling).decode()
@@ -75,15 +76,15 @@ class WholeTiles(CpuRule[Product]):
 
     @knob(range(1, 65))
     def tile_m(self) -> Sizes:
-        return self._best_tile[0], _SIDES
+        return best_tile(self.view)[0], _SIDES
 
     @knob(range(1, 513))
     def tile_n(self) -> Sizes:
-        return self._best_tile[1], _SIDES
+        return best_tile(self.view)[1], _SIDES
 
     @knob(int)
     def block_m(self) -> Sizes:
-        heights = [n * self.model.tile_m for n in (1, 2, 4, 8, 16) if n <= self.model.strips]
+        heights = [n * self.model.tile_m for n in (1, 2, 4, 8, 16, 32) if n <= self.model.strips]
         return self.blocks.strips * self.model.tile_m, heights
 
     @knob(int)
@@ -95,7 +96,7 @@ class WholeTiles(CpuRule[Product]):
     def block_k(self) -> Sizes:
         depth = guessed_volume(self.view.depth)
         depths = [d for d in (256, 384, 512, 768, 1024, 2048) if d < depth]
-        return self.blocks.depth * self.model.inner, [*depths, depth]
+        return self.blocks.depth * self.view.inner, [*depths, depth]
 
     @knob(bool, interest=0.3)
     def prefetch(self) -> bool:
@@ -106,7 +107,7 @@ class WholeTiles(CpuRule[Product]):
 
     @cached_property
     def kernel(self) -> MicroKernel:
-        kernel = unit_for(self.view, self.cpu)
+        kernel = unit_for(self.view, self.cpu, _parts_of(self.view.stage))
         assert kernel is not None
         return kernel
 
@@ -116,23 +117,20 @@ class WholeTiles(CpuRule[Product]):
 
     @cached_property
     def model(self) -> UnitModel:
-        return self._model(*(min(ceil_div(n, SIDE), 2) * SIDE for n in (self.tile_m, self.tile_n)))
+        tile_m, tile_n = (_SIDES[side > SIDE] for side in (self.tile_m, self.tile_n))
+        depth = guessed_volume(self.view.depth)
+        return self._model((tile_m, tile_n), chosen(self.knobs).get("block_k", depth) >= depth)
 
     @cached_property
     def blocks(self) -> Blocks:
         return self.model.best(self.cpu.cores if self.parallel else 1)[0]
 
-    @property
-    def _best_tile(self) -> tuple[int, int]:
-        rows, columns = guessed_volume(self.view.rows), self.view.columns[-1].guessed_size
-        return _SIDES[rows > SIDE], _SIDES[columns > SIDE]
-
-    def _model(self, tile_m: int, tile_n: int) -> UnitModel:
+    def _model(self, tile: tuple[int, int] | None = None, may_slide: bool = True) -> UnitModel:
         is_packed_ahead = self.view.weights in self.program.constants
-        return UnitModel(self.view, self.cpu, self.kernel, tile_m, tile_n, is_packed_ahead)
+        return UnitModel.best_of(self.view, self.cpu, self.kernel, is_packed_ahead, tile, may_slide)
 
     def _pays(self) -> bool:
-        """Three parts are only raced: they have not been timed on enough shapes to be trusted."""
+        """Three parts are only raced: they won on some shapes, and lost on others."""
         asked = {without_stage(name): value for name, value in chosen(self.knobs).items()}
         own = self.domains().keys() - {"vectorize", "unroll"}
         if (asked.keys() & RegisterTiles.domains().keys()) - own:
@@ -142,7 +140,7 @@ class WholeTiles(CpuRule[Product]):
         if self.view.is_skinny or self.kernel.parts == EXACT_PARTS:
             return False
         rival = self.vectors.least_cycles(self.vectors.best_instruction)
-        return self._model(*self._best_tile).best(1)[1] < rival
+        return self._model().best(1)[1] < rival
 
     def _tiles(self, block: int, tile: int, count: int, axes: list[Axis]) -> int:
         tiles = ceil_div(block, tile)
@@ -151,7 +149,7 @@ class WholeTiles(CpuRule[Product]):
     def _prologues(self) -> list[Stage]:
         """Those that cost no more to compute where they are packed, which may be several times."""
         stage, found = self.view.stage, []
-        has_long_runs = stage.reduced[-1].guessed_size >= SHORT_RUN
+        has_long_runs = not self.view.has_short_runs
         for operand in stage.reads:
             maker = self.program.prologue(stage, operand)
             if maker and not maker.is_costly and _is_plain(maker) and not self.view.nibbles:
@@ -166,14 +164,8 @@ class WholeTiles(CpuRule[Product]):
         return [*takewhile(lambda stage: stage in program.pending and _is_plain(stage), stages)]
 
 
-def unit_for(view: Product, cpu: Cpu) -> MicroKernel | None:
-    """A float32 comes in as few parts as its block allows."""
-    types, count = view.types, 1
-    if types[0] == "float32":
-        count = int(view.stage.block.annotations.get(marks.PARTS, EXACT_PARTS))
-        types = ("bfloat16", "bfloat16", types[2]) if count == 1 else types
-    units = (k for k in MICRO_KERNELS.values() if k.is_matrix_unit and k.runs_on(cpu))
-    return next((k for k in units if types in k.types and k.parts == count), None)
+def _parts_of(stage: Stage) -> int:
+    return int(stage.block.annotations.get(marks.PARTS, EXACT_PARTS))
 
 
 def _is_plain(stage: Stage) -> bool:

@@ -12,8 +12,9 @@ from schedlib.analysis.stages import read_stage
 from schedlib.base import marks
 from schedlib.graph.form import convertible
 from schedlib.intrinsics.micro_kernels import MICRO_KERNELS
-from schedlib.kernels.whole_tiles.loops import Epilogue, WholeTiling, pack_weights, write_product
+from schedlib.kernels.whole_tiles.loops import Epilogue, pack_weights, write_product
 from schedlib.kernels.whole_tiles.match import Product
+from schedlib.kernels.whole_tiles.tiling import WholeTiling
 from schedlib.schedules.writing import Writer
 
 Packers = dict[int, tirx.PrimFunc]  # by parameter: (original, packed)

@@ -17,6 +17,7 @@ from schedlib.kernels.winograd.transforms import LARGE, SMALL, Transform
 from schedlib.target.cpu import FLOAT_BYTES, Cpu, cpu_of
 
 _MARGIN = 0.9
+_OF_PEAK = 0.75  # what a register tile reaches in a model
 _TRANSFORM_CYCLES = 5  # for each vector of V or M, while they stay in L2
 
 
@@ -57,6 +58,15 @@ WINOGRAD_4 = Form(
     precisions=("high", "bfloat16"),
     roughness=32,
 )
+
+
+def cycles_by_vectors(stage: Stage, cpu: Cpu) -> float:
+    """For one core, of a float32 product in the best of these forms or in none."""
+    direct = stage.guessed_iterations / (cpu.chip.fma_ports * cpu.lanes())
+    if len(stage.reads) != 2 or not _is_plain_3x3(stage):
+        return direct / _OF_PEAK
+    ins, shape = stage.reduced[-1].size, [*map(int, stage.writes[0].buffer.ty.shape)]
+    return min(direct, *(_cycles(each, ins, shape, cpu) for each in (SMALL, LARGE))) / _OF_PEAK
 
 
 def _cycles(transform: Transform | None, ins: int, shape: list[int], cpu: Cpu) -> float:
