@@ -115,6 +115,14 @@ def arrives_quantized():
     )
 
 
+def to_be_rounded():
+    """One product is scaled, after a view, on its way to the next."""
+    n = Net(1, 32, 64)
+    first = n("Mul", n("Reshape", n("MatMul", n("Relu", "x"), n.weight(64, 64)), [2, 16, 64]), 0.5)
+    hidden = n("Reshape", n("MatMul", first, n.weight(64, 32)), [1, 32, 32])
+    return schedlib.from_onnx(n.model(n("Add", hidden, n("MatMul", "x", n.weight(64, 32)))))
+
+
 def served():
     """Of any number of rows."""
     n = Net("rows", 6)

@@ -14,7 +14,7 @@ from schedlib.analysis.ir import find, op_name
 from schedlib.graph.form import BFLOAT16_ROUGHNESS, Context, Form, Level, Rewrite
 from schedlib.graph.halves import in_bfloat16
 from schedlib.graph.rewriter import Graph, constant, rewrite_graph, with_arguments
-from schedlib.intrinsics.micro_kernels import bfloat16, has_bfloat16_vectors, has_matrix_unit
+from schedlib.intrinsics.micro_kernels import bfloat16, has_matrix_unit, multiplies_bfloat16
 from schedlib.target.cpu import cpu_of
 
 _VIEWS = ("reshape", "permute_dims")
@@ -22,7 +22,7 @@ _VIEWS = ("reshape", "permute_dims")
 
 def _rewrite(mod: ir.IRModule, context: Context) -> Rewrite | None:
     cpu = cpu_of(context.target)
-    is_prepared_so = has_bfloat16_vectors(cpu)
+    is_prepared_so = multiplies_bfloat16(cpu)
     if not is_prepared_so and not has_matrix_unit(cpu, bfloat16.TYPES[0]):
         return None
     source = graph.simplify(mod)

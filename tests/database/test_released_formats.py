@@ -87,6 +87,22 @@ def test_a_work_dir_that_names_no_form_loads_what_its_release_loaded(name, make)
     assert released_models.loaded_from(make(), WITH_FORMS / name) == recorded
 
 
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        ("amx-float32", "float32"),
+        ("amx-float32", "high"),
+        ("amx-bfloat16", "bfloat16"),
+        ("zen-bfloat16", "bfloat16"),
+    ],
+)
+def test_forms_for_a_precision_leave_earlier_records_in_use(name, precision):
+    mod, path = released_models.to_be_rounded(), WITH_FORMS / name
+    pipeline = planned(mod, None, path, precision=precision, strict=True, builds=True)
+    assert {outcome.row.origin for outcome in pipeline.outcomes.values()} == {"tuned"}
+    assert not pipeline.warnings and not pipeline.forms.changes
+
+
 @pytest.mark.skipif(not IS_X86 or sys.platform != "linux", reason="it is for Linux on x86")
 def test_a_released_library_still_runs():
     model = schedlib.load(WITH_FORMS / "served.so")

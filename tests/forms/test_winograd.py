@@ -4,7 +4,17 @@ import numpy as np
 import pytest
 import tvm
 from onnx_models import Net, reference
-from support import HOST, TARGETS, assert_close, long_after, pick, random_array, run_model, seeds
+from support import (
+    HOST,
+    IS_X86,
+    TARGETS,
+    assert_close,
+    long_after,
+    pick,
+    random_array,
+    run_model,
+    seeds,
+)
 from tvm.relax.frontend.onnx import from_onnx
 
 import schedlib
@@ -22,9 +32,9 @@ def always(monkeypatch):
     monkeypatch.setattr("schedlib.kernels.winograd.form._pays", lambda *_: True)
 
 
-def converted(mod, target=HOST, work_dir=None, winograd=True):
+def converted(mod, target=HOST, work_dir=None, **settings):
     """The module that `compile` builds, and its rows that are in Winograd's form."""
-    result = planned(mod, target, work_dir, builds=True, winograd=winograd).result()
+    result = planned(mod, target, work_dir, builds=True, **settings).result()
     return result, [row for row in schedlib.explain(result) if "Winograd" in row.reason]
 
 
@@ -127,3 +137,43 @@ def test_in_blocks_with_odd_edges_and_a_residual(always, seed):
     assert "block_tiles" in row.knobs
     x = random_array(rng, n.shape)
     assert_close(run_model(mod, x, target=target), reference(model, x)[0])
+
+
+@pytest.mark.parametrize("seed", long_after(2, seeds(8)))
+def test_large_tiles_are_right_to_high_precision(always, seed):
+    rng, target = np.random.default_rng(seed), TARGETS[seed % len(TARGETS)]
+    ins, outs = (128, 192) if seed % 4 == 1 else (pick(rng, [3, 16, 21]), pick(rng, [16, 48, 80]))
+    shape = [int(rng.integers(1, 3)), ins, *rng.integers(4, 22, 2).tolist()]
+    model = convolution(shape, outs, pads=rng.integers(0, 3, 4).tolist())
+    mod, (row,) = converted(from_onnx(model), target, precision="high")
+    assert row.reason == "in Winograd's form with 4×4 tiles" and "block_tiles" in row.knobs
+    x = random_array(rng, shape)
+    got, wanted = run_model(mod, x, target=target), reference(model, x)[0]
+    assert np.abs(got - wanted).max() < 1e-5 * np.abs(wanted).max()
+
+
+def test_large_tiles_need_the_precision_and_the_switch():
+    mod, target = (
+        from_onnx(convolution((1, 64, 34, 34), 64)),
+        "llvm -mcpu=x86-64-v3" if IS_X86 else HOST,
+    )
+
+    def reasons(**settings):
+        outcomes = planned(mod, target, builds=True, **settings).outcomes.values()
+        return " ".join(outcome.row.reason for outcome in outcomes)
+
+    assert "4×4" in reasons(precision="high") and "4×4" not in reasons()
+    assert "Winograd" not in reasons(precision="high", winograd=False)
+
+
+@pytest.mark.long
+def test_large_tiles_are_checked_and_tuned(always, tmp_path):
+    model, x = convolution((1, 16, 14, 14), 32), random_array(RNG, (1, 16, 14, 14))
+    mod, settings = from_onnx(model), {"work_dir": tmp_path, "precision": "high"}
+    schedlib.verify(mod, precision="high")
+    schedlib.tune(mod, max_trials=12, progress=False, **settings)
+    with WorkDir(tmp_path) as work_dir:
+        records = [record for record in work_dir.records() if record.recipe.form == "Winograd 4"]
+        assert records and all(map(work_dir.journal.seconds, records))
+    assert_close(run_model(schedlib.compile(mod, **settings), x), reference(model, x)[0])
+    assert not any("4×4" in row.reason for row in converted(mod, work_dir=tmp_path)[1])

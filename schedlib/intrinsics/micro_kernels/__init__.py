@@ -35,7 +35,8 @@ def has_matrix_unit(cpu: Cpu, types: tuple[str, str, str]) -> bool:
     return any(k.is_matrix_unit for k in _taking(types, cpu))
 
 
-def has_bfloat16_vectors(cpu: Cpu) -> bool:
+def multiplies_bfloat16(cpu: Cpu) -> bool:
+    """In vectors. What `prepare` emits depends on it, so a matrix unit may not count."""
     return any(k.is_written and not k.is_matrix_unit for k in _taking(bfloat16.TYPES[0], cpu))
 
 

@@ -40,10 +40,7 @@ def _rewrite(transform: Transform, func: tirx.PrimFunc, context: Context) -> Rew
             if transform is LARGE:  # Stage by stage, it is slower than what it replaces.
                 spelled = respell(tiled)
                 Winograd.of(read_stages(spelled), set(spelled.params))
-            rivals = [
-                _cycles(other, ins, shape, cpu) for other in (None, SMALL) if other != transform
-            ]
-            pays = _cycles(transform, ins, shape, cpu) < _MARGIN * min(rivals)
+            pays = _pays(transform, ins, shape, cpu)
             return Rewrite(tiled, pays, {fixed[weights]: transform.weights})
     return None
 
@@ -67,6 +64,11 @@ def cycles_by_vectors(stage: Stage, cpu: Cpu) -> float:
         return direct / _OF_PEAK
     ins, shape = stage.reduced[-1].size, [*map(int, stage.writes[0].buffer.ty.shape)]
     return min(direct, *(_cycles(each, ins, shape, cpu) for each in (SMALL, LARGE))) / _OF_PEAK
+
+
+def _pays(transform: Transform, ins: int, shape: list[int], cpu: Cpu) -> bool:
+    rivals = [_cycles(other, ins, shape, cpu) for other in (None, SMALL) if other is not transform]
+    return _cycles(transform, ins, shape, cpu) < _MARGIN * min(rivals)
 
 
 def _cycles(transform: Transform | None, ins: int, shape: list[int], cpu: Cpu) -> float:
