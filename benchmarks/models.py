@@ -71,10 +71,17 @@ def feed_for(session):
     return feed
 
 
-def multiply_adds(mod):
-    """Of its products, with each convolution counted in the direct form."""
-    plan = planned(mod, None)
-    stages = [(s, n) for name, n in plan.calls.items() for s in open_stages(plan.mod[name])]
+def multiply_adds(mod, target=None, precision="float32", instruction=""):
+    """Of its products, with each convolution counted in the direct form.
+
+    It counts the functions whose micro-kernel's name begins with `instruction`.
+    """
+    plan = planned(mod, target, precision=precision, builds=True)
+    used = {
+        name: outcome.row.knobs.get("instruction", "") for name, outcome in plan.outcomes.items()
+    }
+    names = [name for name in used if used[name].startswith(instruction)]
+    stages = [(s, plan.calls[name]) for name in names for s in open_stages(plan.mod[name])]
     return sum(stage.guessed_iterations * calls for stage, calls in stages if is_contraction(stage))
 
 

@@ -32,7 +32,7 @@ def environment_for_amx(folder):
     if HAS_AMX:
         return dict(os.environ)
     library = Path(folder, "emulator.so")
-    flags = "-O2", "-mfma", "-shared", "-fPIC"
+    flags = "-O3", "-mavx2", "-mfma", "-shared", "-fPIC"
     subprocess.run(["cc", *flags, _FOLDER / "emulator.c", "-o", library, "-lm"], check=True)
     return os.environ | {"LD_PRELOAD": str(library)}
 
