@@ -25,8 +25,6 @@ PACK = "schedlib.pack"
 PARTS = "schedlib.parts"
 # On a product's block: the sizes of its loops on a matrix unit, as JSON.
 WHOLE_TILES = "schedlib.whole_tiles"
-# On that block, and on those that run in its loops: its place among the stages.
-JOINS = "schedlib.joins"
 # On a block: its integer sums may use saturating instructions.
 SATURATE = "schedlib.saturate"
 # On a block: it holds a nest that scans, scatters or loops by its data, as that was spelled.

@@ -136,7 +136,7 @@ def bench_model(options: argparse.Namespace) -> None:
         error = max(map(relative_error, (tensor.numpy() for tensor in ours()), peer()))
         print(f"Speed: {speed_ratio(times, 'schedlib', 'ONNX Runtime'):.2f}× ONNX Runtime's")
         print(f"Agreement: relative error {error:.1e}")
-        is_rounded = options.int8 or options.quantize or options.precision != "float32"
+        is_rounded = options.int8 or options.quantize or options.precision == "bfloat16"
         if not error <= _AGREEMENT and not is_rounded and not _has_few_bits(mod):
             raise SchedlibError(
                 f"The outputs differ from ONNX Runtime's by more than {_AGREEMENT}."

@@ -22,7 +22,16 @@ from schedlib.schedules.written import WrittenNest
 from schedlib.target.gpu import GPU_KINDS
 
 _IRREGULAR = (Experts, Scatter, RaggedRows, Scan)
-_CPU = (FusedAttention, WinogradBlocks, *_IRREGULAR, FusedRows, WholeTiles, RegisterTiles, Elementwise, Plain)
+_CPU = (
+    FusedAttention,
+    WinogradBlocks,
+    *_IRREGULAR,
+    FusedRows,
+    WholeTiles,
+    RegisterTiles,
+    Elementwise,
+    Plain,
+)
 _GPU = (
     TiledProduct,
     gpu.FusedRows,

@@ -9,6 +9,7 @@ from tvm import ir, s_tir, tirx
 from schedlib.analysis.edits import in_root_block
 from schedlib.analysis.ir import same
 from schedlib.analysis.tunability import symbols_of
+from schedlib.base import marks
 from schedlib.base.options import Options
 from schedlib.finishing import finish, safe_from_overlap
 from schedlib.finishing.steps.constants import Hoisted, hoist_packing
@@ -35,7 +36,10 @@ def finish_all(
         if not same(own.packers, main.packers):
             raise ValueError(f"its schedule for sizes {sizes} packs a constant in another way")
         fresh = s_tir.renew_defs(own.func)
-        branch = transplant(finish(fresh, options, constants).body, fresh, main.func)
+        done = finish(fresh, options, constants)
+        if needs := {*finished.attrs.get(marks.NEEDS, []), *done.attrs.get(marks.NEEDS, [])}:
+            finished = finished.with_attr(marks.NEEDS, sorted(needs))
+        branch = transplant(done.body, fresh, main.func)
         body = tirx.IfThenElse(_holds(sizes, func), branch, body)
     finished = finished.with_body(in_root_block(body)) if ranges else finished
     if original is not None:

@@ -18,6 +18,7 @@ from schedlib.analysis.tunability import symbols_of
 from schedlib.base.errors import DoesNotFit
 from schedlib.database.records import trace_json
 from schedlib.finishing.steps.constants import hoist_packing
+from schedlib.intrinsics.micro_kernels import MICRO_KERNELS
 from schedlib.kernels.dense.open_sizes import cycles_at
 from schedlib.kernels.dense.rule import RegisterTiles
 from schedlib.rules.recipe import ScheduleRun, new_schedule, run_scheduler
@@ -71,13 +72,18 @@ class _OtherSchedules:
         rule = self._rule
         if not rule or rule.program.constants.isdisjoint(o.buffer for o in rule.view.operands):
             return {}
-        return {name: value for name, value in self._main.recipe.knobs.items() if name in _SHARED}
+        knobs = self._main.recipe.knobs
+        if self._is_on_matrix_unit:  # It packs weights of few bits as vectors would.
+            return {"variant": "outer", "tile_n": knobs["tile_n"], "packed": True}
+        return {name: value for name, value in knobs.items() if name in _SHARED}
 
     def pays(self, sizes: SizeRange) -> bool:
         """Only register tiles have a cost model. A large product says little of any one symbol."""
         *firsts, last = symbols_of(self._main.func)
         if self._rule is None or (firsts and sizes == MANY):
             return False
+        if self._is_on_matrix_unit:
+            return sizes != MANY
         if not all(axis.is_static for axis in self._rule.view.stage.reduced):
             return False
         typical = dict.fromkeys(firsts, 1) | {last: sizes.typical}
@@ -104,6 +110,11 @@ class _OtherSchedules:
         constants = main.recipe.constants
         ours, theirs = (hoist_packing(function_of(r.sch), constants).packers for r in (run, main))
         return run if same(ours, theirs) else None
+
+    @cached_property
+    def _is_on_matrix_unit(self) -> bool:
+        kernel = MICRO_KERNELS.get(str(self._main.recipe.knobs.get("instruction")))
+        return self._main.scheduler.is_builtin and kernel is not None and kernel.is_matrix_unit
 
     def _start(self, sizes: SizeRange) -> tirx.PrimFunc:
         """A user's schedule gets the function that it was written for."""

@@ -106,12 +106,8 @@ class NestRule(CpuRule[Group]):
         program, group = self.program, self.view
         shared = {"threads": self.threads, "unroll": self.unroll}
         note = msgspec.json.encode(self.layout(lanes=self.lanes if self.vectorize else 1, **shared))
-        program.sch.annotate(program.take(group.lead), self.mark, note.decode())
-        roles = {marks.LEADS: [group.lead], marks.FEEDS: group.makers, marks.JOINS: group.readers}
-        for role, stages in roles.items():
-            for stage in stages:
-                block = program.blocks[stage] if stage is group.lead else program.take(stage)
-                program.sch.annotate(block, role, program.stages.index(group.lead))
+        program.sch.annotate(program.blocks[group.lead], self.mark, note.decode())
+        program.gather(group.lead, group.makers, group.readers)
 
     @classmethod
     def finish(cls, func: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -59,6 +59,16 @@ class Program:
         self.pending.remove(stage)
         return self.blocks[stage]
 
+    def gather(self, lead: Stage, makers: list[Stage], readers: list[Stage]) -> None:
+        """Take stages whose loops the finishing step is to write as one nest, and mark them so."""
+        for role, stages in {
+            marks.LEADS: [lead],
+            marks.FEEDS: makers,
+            marks.JOINS: readers,
+        }.items():
+            for stage in stages:
+                self.sch.annotate(self.take(stage), role, self.stages.index(lead))
+
     def adopt(self, block: SBlockRV) -> Stage:
         """The stage of a copy block that a primitive has just added at the root."""
         stage = read_stage(self.sch.get(self.sch.get_loops(block)[0]))

@@ -292,6 +292,20 @@ def test_prompts_through_grouped_weights(seed):
     assert error_of(run_model(mod, x, target=NARROW), np.float64(x) @ weights.dequantized()) < error
 
 
+@pytest.mark.parametrize(
+    ("rounds_inputs", "precision"), long_after(1, [(True, "float32"), (False, "bfloat16")])
+)
+def test_one_token_through_the_same_weights_stays_on_vectors(rounds_inputs, precision):
+    weights = random_weights(rng := np.random.default_rng(0), 256, 80)
+    mod = model_of(weights, tirx.Var("n", "int64"), rounds_inputs)
+    model = schedlib.load(schedlib.compile(mod, NARROW, precision=precision))
+    for rows in (1, 3, 40):
+        x = random_array(rng, (rows, 256))
+        with counted() as counts:
+            assert error_of(model(x)[0], x @ weights.dequantized()) < 2e-2
+        assert HAS_AMX or bool(counts["products"]) == (rows == 40)
+
+
 @pytest.fixture(scope="module")
 def kernel():
     """It returns whether its answer was right."""

@@ -9,6 +9,7 @@ from schedlib.analysis.contraction import Contraction
 from schedlib.analysis.dataflow import epilogue_of, is_one_store
 from schedlib.analysis.effects import has_hidden_accesses, may_trap
 from schedlib.analysis.ir import ceil_div
+from schedlib.analysis.packed_words import fields_in_a_word
 from schedlib.analysis.stages import Axis, Stage, guessed_volume
 from schedlib.base import marks
 from schedlib.base.errors import DoesNotFit
@@ -16,6 +17,7 @@ from schedlib.intrinsics.micro_kernels import MICRO_KERNELS
 from schedlib.intrinsics.micro_kernels.amx import SIDE
 from schedlib.intrinsics.micro_kernels.kernel import MicroKernel
 from schedlib.intrinsics.micro_kernels.parts import EXACT_PARTS
+from schedlib.kernels.dense.packing import add_pack, place_pack
 from schedlib.kernels.dense.rule import RegisterTiles
 from schedlib.kernels.whole_tiles.costs import Blocks, UnitModel, best_tile, unit_for
 from schedlib.kernels.whole_tiles.match import Product
@@ -25,6 +27,7 @@ from schedlib.schedules.knobs import chosen, without_stage
 from schedlib.schedules.partition import even_part, parts
 from schedlib.schedules.program import Program
 from schedlib.schedules.rule import Names, Sizes, knob
+from schedlib.schedules.steps import Style
 from schedlib.target.cpu import cpu_of
 
 _SIDES = [SIDE, 2 * SIDE]
@@ -64,10 +67,10 @@ class WholeTiles(CpuRule[Product]):
             slides=model.window is not None,
             prefetch=model.is_packed_ahead and self.prefetch,
         )
+        self._pack_grouped_weights()
         note = msgspec.json.encode(tiling).decode()
         program.sch.annotate(program.blocks[stage], marks.WHOLE_TILES, note)
-        for member in [*self._prologues(), stage, *self._epilogue()]:
-            program.sch.annotate(program.take(member), marks.JOINS, program.stages.index(stage))
+        program.gather(stage, self._prologues(), self._epilogue())
 
     @knob(MICRO_KERNELS, interest=0.3)
     def instruction(self) -> Names:
@@ -145,6 +148,16 @@ class WholeTiles(CpuRule[Product]):
     def _tiles(self, block: int, tile: int, count: int, axes: list[Axis]) -> int:
         tiles = ceil_div(block, tile)
         return even_part(count, tiles) if all(axis.is_static for axis in axes) else tiles
+
+    def _pack_grouped_weights(self) -> None:
+        """They stay in their words, and in the panels that vectors read for a lone token."""
+        program, stage, vectors = self.program, self.view.stage, self.vectors.view
+        if fields_in_a_word(stage) == 1:
+            return
+        for operand in vectors.panels:
+            if operand.buffer in program.constants and vectors.can_pack(operand, vectors.column):
+                pack = add_pack(program, stage, operand, vectors.column, self.model.tile_n)
+                place_pack(program, pack, Style(self.cpu.lanes(), parallel=self.parallel), None)
 
     def _prologues(self) -> list[Stage]:
         """Those that cost no more to compute where they are packed, which may be several times."""

@@ -7,8 +7,8 @@ from tvm import ir, s_tir, tirx
 
 from schedlib.analysis.dataflow import epilogue_of
 from schedlib.analysis.edits import sequence, with_parts
-from schedlib.analysis.ir import find, perfect_nest, statements, variables
-from schedlib.analysis.stages import read_stage
+from schedlib.analysis.ir import find, statements, variables
+from schedlib.analysis.stages import notes_on, read_stage
 from schedlib.base import marks
 from schedlib.graph.form import convertible
 from schedlib.intrinsics.micro_kernels import MICRO_KERNELS
@@ -61,6 +61,6 @@ def _written(
 
 
 def _joins(nest: tirx.Stmt, product: s_tir.SBlock) -> bool:
-    inner = perfect_nest(nest)[1]
-    notes = inner.block.annotations if isinstance(inner, s_tir.SBlockRealize) else {}
-    return marks.JOINS in notes and int(notes[marks.JOINS]) == int(product.annotations[marks.JOINS])
+    notes, group = notes_on(nest), int(product.annotations[marks.LEADS])
+    roles = marks.LEADS, marks.FEEDS, marks.JOINS
+    return any(role in notes and int(notes[role]) == group for role in roles)
