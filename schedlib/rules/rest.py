@@ -8,7 +8,7 @@ from tvm import ir, s_tir, tirx
 from tvm.s_tir import Schedule, ScheduleError
 from tvm.target import Target
 
-from schedlib.analysis.dataflow import Member, inline_stages
+from schedlib.analysis.dataflow import Member
 from schedlib.analysis.ir import find, perfect_nest, statements, variables
 from schedlib.analysis.stages import Stage, read_stage
 from schedlib.base import marks
@@ -58,6 +58,8 @@ class _Rest(Program):
         self.sch, self.target, self.root = sch, target, root_block(sch)
         self._reordered = set(_reordered_loops(sch))
         self._read_stages()
+        handles = {sch.get(block): block for block in sch.get_child_blocks(self.root)}
+        self.blocks = {stage: handles[stage.block] for stage in self.stages}
         positions = self.func.attrs.get(marks.CONSTANTS, [])
         self.constants = {self.func.params[int(position)] for position in positions}
 
@@ -71,8 +73,6 @@ class _Rest(Program):
         self.is_whole = not others
         self.params = {*self.func.params, *filter(tirx.is_buffer_var, variables(others))}
         self._made_elsewhere = _written(others)
-        handles = {self.sch.get(block): block for block in self.sch.get_child_blocks(self.root)}
-        self.blocks = {stage: handles[stage.block] for stage in self.stages}
 
     @property
     def reads_what_two_blocks_write(self) -> bool:
@@ -84,10 +84,6 @@ class _Rest(Program):
         self.inline()
         rules = RULES[self.target.kind.name]
         apply_rules([rule for rule in rules if not rule.takes_whole_function], self, knobs)
-
-    def inline(self) -> None:
-        if len(inline_stages(self.sch, self.blocks, self.params)) < len(self.blocks):
-            self._read_stages()
 
     def epilogue(self, stage: Stage) -> list[Member]:
         """TVM moves a block into a loop only if all of its producers are there."""

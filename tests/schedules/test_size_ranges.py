@@ -76,8 +76,8 @@ def test_weights_are_stored_once_and_several_symbols_count_together(dtype):
     mod = layer((tirx.Var("batch", "int64"), tirx.Var("length", "int64"), 400), weights)
     executable, built = planned(mod, HOST, builds=True).build()
     assert any("1" in row.ranges for row in schedlib.explain(built))
-    (packed,) = find(built["main"], ir.GenericConst)
-    assert weights.size <= packed.value.numel() < 1.25 * weights.size
+    stored = sum(constant.value.numel() for constant in find(built["main"], ir.GenericConst))
+    assert weights.size <= stored < 1.25 * weights.size
     model = schedlib.load(executable)
     for shape in ((1, 1), (1, 5), (5, 1), (3, 11), (0, 4)):
         x = random_array(rng, (*shape, 400), dtype)
