@@ -1,10 +1,15 @@
 """The most multiply-adds that a CPU does in a second."""
 
-from tvm import te, tirx
+import math
+
+from tvm import te
 from tvm.target import Target
 
+from schedlib.analysis.ir import bytes_of
+from schedlib.intrinsics.micro_kernels import MICRO_KERNELS
 from schedlib.pipeline.outcomes import Outcome, Subject, by_default
 from schedlib.rules.registry import builtin_scheduler
+from schedlib.schedules.knobs import Values
 from schedlib.target.cpu import cpu_of
 from schedlib.tuning.harness import Harness, Job
 from schedlib.tuning.racing import race
@@ -14,6 +19,8 @@ from schedlib.tuning.workers import CallFailed
 
 _ROWS, _COLUMNS = 96, 192  # Most tiles divide these.
 _DEPTH_BYTES, _REPEATS = 256, 64
+# It would pack each repeat anew, so it gets a plain product that fits L2.
+_FOR_A_MATRIX_UNIT = (192, 384, 1024, 1)
 _SECONDS, _TIMEOUT = 1, 60  # long enough to see a shared core at its best
 
 
@@ -35,21 +42,36 @@ def peak_product(target: Target, types: tuple[str, ...]) -> tuple[Outcome, int]:
     Each tile goes through one short strip and panel many times. So it reads only from L1, and
     waking the threads and storing the sums count for nothing.
     """
-    cpu, (left, right, total) = cpu_of(target), types
-    depth = _DEPTH_BYTES * 8 // tirx.const(0, left).ty.dtype.bits
-    a = te.placeholder((cpu.cores, _ROWS, depth), left)
-    b = te.placeholder((cpu.cores, depth, _COLUMNS), right)
-    repeat, k = te.reduce_axis((0, _REPEATS)), te.reduce_axis((0, depth))
-    c = te.compute(
-        (cpu.cores, _ROWS, _COLUMNS),
-        lambda n, i, j: te.sum(a[n, i, k].astype(total) * b[n, k, j].astype(total), [repeat, k]),
-    )
+    cpu, (left, _, total) = cpu_of(target), types
+    units = (k for k in MICRO_KERNELS.values() if k.is_matrix_unit and k.runs_on(cpu))
+    if left != total and any(types in unit.types for unit in units):
+        return _product(target, types, _FOR_A_MATRIX_UNIT, {})
+    depth = _DEPTH_BYTES // bytes_of(left)
     pinned = {"variant": "outer", "packed": True, "prefetch": False, "parallel": cpu.cores > 1}
     pinned |= {"block_m": _ROWS, "block_n": _COLUMNS, "block_k": _REPEATS * depth}
     if left == total:  # 12 or 24 sums hide any core's latency, whatever the cost model believes.
         rows, vectors = (4, 3) if cpu.registers < 32 else (6, 4)
-        lanes = cpu.lanes(_DEPTH_BYTES // depth)
-        pinned |= {"instruction": "plain", "tile_m": rows, "tile_n": vectors * lanes}
+        width = vectors * cpu.lanes(bytes_of(total))
+        pinned |= {"instruction": "plain", "tile_m": rows, "tile_n": width}
+    return _product(target, types, (_ROWS, _COLUMNS, depth, _REPEATS), pinned)
+
+
+def _product(
+    target: Target, types: tuple[str, ...], sizes: tuple[int, ...], pinned: Values
+) -> tuple[Outcome, int]:
+    cores, (left, right, total), (rows, columns, depth, repeats) = (
+        cpu_of(target).cores,
+        types,
+        sizes,
+    )
+    a = te.placeholder((cores, rows, depth), left)
+    b = te.placeholder((cores, depth, columns), right)
+    k = te.reduce_axis((0, depth))
+    summed = [te.reduce_axis((0, repeats)), k] if repeats > 1 else [k]
+    c = te.compute(
+        (cores, rows, columns),
+        lambda n, i, j: te.sum(a[n, i, k].astype(total) * b[n, k, j].astype(total), summed),
+    )
     subject = Subject.of(te.create_prim_func([a, b, c]), constants=[1])
     product = by_default(subject, [builtin_scheduler("dense", target)], target, pinned)
-    return product, cpu.cores * _ROWS * _COLUMNS * _REPEATS * depth
+    return product, cores * math.prod(sizes)

@@ -6,6 +6,7 @@ from tvm import te, topi
 
 import schedlib
 from schedlib.base.options import Options
+from schedlib.intrinsics.micro_kernels import MICRO_KERNELS
 from schedlib.pipeline.fallbacks import finish_or_fall_back
 from schedlib.profiling.assembly import loops_in
 from schedlib.profiling.code import Code
@@ -81,3 +82,9 @@ def test_the_peak_is_measured_with_independent_sums_in_registers(target, sums):
     products = [line.split() for line in hot.instructions if line.startswith(("vfmadd", "fmla"))]
     written = {words[1 if target == "pi5" else -1] for words in products}
     assert len(written) >= sums and not hot.spills
+
+
+@pytest.mark.parametrize("types", [("uint8", "int8", "int32"), ("bfloat16", "bfloat16", "float32")])
+def test_the_peak_of_a_cpu_with_a_matrix_unit_is_measured_on_it(types):
+    target = schedlib.resolve_target(ZEN_5.replace("znver5", "sapphirerapids"))
+    assert MICRO_KERNELS[peak_product(target, types)[0].row.knobs["instruction"]].is_matrix_unit
