@@ -45,6 +45,20 @@ def move_accesses(node: Any, places: Mapping[ir.Var, Place]) -> Any:
     return rewrite(node, (ir.TensorLoad, tirx.BufferStore), move)
 
 
+def computed_in_place(node: Any, stores: Iterable[tirx.BufferStore]) -> Any:
+    """`node` with each load of what some elementwise stages store replaced by its value."""
+    by_buffer = {store.buffer: store for store in stores}
+
+    def computed(load: ir.TensorLoad) -> ir.Expr:
+        if (store := by_buffer.get(load.source)) is None:
+            return load
+        pairs = zip(store.indices, load.indices, strict=True)
+        value = rewrite(store.value, ir.TensorLoad, computed)
+        return substitute(value, {var: at.astype(dtype_of(var)) for var, at in pairs})
+
+    return rewrite(node, ir.TensorLoad, computed)
+
+
 def with_buffer_moved(
     func: tirx.PrimFunc, old: ir.Var, new: ir.Var, place: Callable[[list[Any]], list[Any]]
 ) -> tirx.PrimFunc:

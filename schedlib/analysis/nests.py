@@ -5,6 +5,7 @@ gone, fused loops are apart again, and a temporary has a dimension for each loop
 private to, so that it ties no two steps together.
 """
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -98,8 +99,11 @@ def guessed_steps(loops: Sequence[tirx.For]) -> int:
     for loop in loops:
         walked = [x for x in accesses(loop.body) if loop.loop_var in variables(x.indices)]
         lengths = [guess(x.source.ty.shape[0]) for x in walked if not find(x.indices[1:], ir.Var)]
-        is_ragged = find(loop.extent, ir.TensorLoad) and lengths
-        steps = max(steps, min(lengths)) if is_ragged else steps * guess(loop.extent)
+        if find(loop.extent, ir.TensorLoad) and lengths:
+            rows = [guess(f.extent) for f in loops if f.loop_var in variables(loop.extent)]
+            steps *= max(min(lengths) // max(math.prod(rows), 1), 1)
+        else:
+            steps *= guess(loop.extent)
     return steps
 
 

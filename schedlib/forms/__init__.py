@@ -9,6 +9,8 @@ from schedlib.forms.rounded import ROUNDED_ONCE
 from schedlib.forms.tables import TABLES
 from schedlib.forms.whole_groups import WHOLE_GROUPS
 from schedlib.kernels.attention.form import FUSED_ATTENTION
+from schedlib.kernels.experts.form import ROUTED
+from schedlib.kernels.scatter.form import DIRECT_SCATTERS
 from schedlib.kernels.whole_tiles.form import IN_PARTS
 from schedlib.kernels.winograd.form import WINOGRAD, WINOGRAD_4
 
@@ -16,6 +18,8 @@ _IN_ORDER = (
     INTEGERS,
     ROUNDED_ONCE,
     FUSED_ATTENTION,
+    ROUTED,
+    DIRECT_SCATTERS,
     PHASES,
     LAYOUTS,
     TABLES,

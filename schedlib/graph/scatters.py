@@ -10,38 +10,59 @@ from tvm import ir, te, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
-from schedlib.analysis.ir import op_name, same
+from schedlib.analysis.ir import dtype_of, op_name, same
 from schedlib.graph.rewriter import Graph, shape_of, with_arguments
 
 _COMBINERS = {"add": tirx.Add, "mul": tirx.Mul, "min": tirx.Min, "max": tirx.Max}
 _FOR_TRUTHS = {"add": tirx.Or, "mul": tirx.And, "min": tirx.And, "max": tirx.Or}
+KINDS = ("update", *_COMBINERS)
 
 
 def lower_scatters(graph: Graph, call: Any) -> ir.Expr | None:
     if op_name(call) != "scatter_elements" or not all(map(shape_of, call.args)):
         return None
-    if (kind := str(call.attrs.reduction)) not in ("update", *_COMBINERS):
+    if (kind := str(call.attrs.reduction)) not in KINDS:
         return None
     axis = int(call.attrs.axis) % call.ty.ndim
-    combine = (_FOR_TRUTHS if str(call.ty.dtype) == "bool" else _COMBINERS).get(kind)
 
     def steps(given: Any, results: Any) -> tirx.Stmt:
-        (data, indices, updates), (result,) = given, results
-        with IRBuilder() as builder, T.serial(0, 1):
-            with ExitStack() as nest:
-                at = _loops(nest, data, is_parallel=True)
-                T.buffer_store(result, data[tuple(at)], at)
-            with ExitStack() as nest:
-                at = _loops(nest, indices, is_parallel=axis > 0)
-                index, value = indices[tuple(at)].astype("int64"), updates[tuple(at)]
-                at[axis] = tirx.Select(index < 0, index + data.ty.shape[axis], index)
-                T.buffer_store(result, combine(result[tuple(at)], value) if combine else value, at)
-        return builder.get()
+        return along_axis([*given, *results], axis, kind)
 
     def scatter(*operands: te.Tensor) -> te.Tensor:
         return te.extern([operands[0].shape], operands, steps, "scatter", str(call.ty.dtype))
 
     return graph.builder.call_te(scatter, *call.args, primfunc_name_hint="scatter_elements")
+
+
+def along_axis(buffers: list[Any], axis: int, kind: str) -> Any:
+    """The loops of `scatter_elements`."""
+    data, indices, updates, result = buffers
+
+    def entry(at: list[Any]) -> tuple[list[Any], ir.Expr]:
+        index = from_front(indices[tuple(at)], data.ty.shape[axis])
+        return [*at[:axis], index, *at[axis + 1 :]], updates[tuple(at)]
+
+    return scatter_loops(data, result, indices.ty.shape, entry, kind, is_parallel=axis > 0)
+
+
+def scatter_loops(
+    data: Any, result: Any, shape: Any, entry: Any, kind: str, is_parallel: bool = False
+) -> tirx.Stmt:
+    """`result` is `data`, combined with the (place, value) of each `entry` of a shape in turn."""
+    combine = (_FOR_TRUTHS if dtype_of(result) == "bool" else _COMBINERS).get(kind)
+    with IRBuilder() as builder, T.serial(0, 1):
+        with ExitStack() as nest:
+            at = _loops(nest, data.ty.shape, is_parallel=True)
+            T.buffer_store(result, data[tuple(at)], at)
+        with ExitStack() as nest:
+            at, value = entry(_loops(nest, shape, is_parallel))
+            T.buffer_store(result, combine(result[tuple(at)], value) if combine else value, at)
+    return builder.get()
+
+
+def from_front(index: ir.Expr, extent: ir.Expr) -> ir.Expr:
+    index = index.astype("int64")
+    return tirx.Select(index < 0, index + extent, index)
 
 
 def wrap_scatters(graph: Graph, call: Any) -> ir.Expr | None:
@@ -70,8 +91,8 @@ def wrap_scatters(graph: Graph, call: Any) -> ir.Expr | None:
     return graph.builder.call_te(pasted, data, scattered)
 
 
-def _loops(nest: ExitStack, buffer: Any, is_parallel: bool) -> list[ir.Expr]:
+def _loops(nest: ExitStack, shape: Any, is_parallel: bool) -> list[ir.Expr]:
     return [
         nest.enter_context((T.parallel if is_parallel and not d else T.serial)(0, extent))
-        for d, extent in enumerate(buffer.ty.shape)
+        for d, extent in enumerate(shape)
     ]

@@ -24,6 +24,7 @@ from schedlib.analysis.ir import (
     written_parameters,
 )
 from schedlib.finishing.lowering import to_plain_loops
+from schedlib.pipeline.check_loops import quickened
 
 _ACCESSES = (ir.TensorLoad, tirx.BufferStore)
 
@@ -47,7 +48,7 @@ def with_index_checks(func: tirx.PrimFunc, original: tirx.PrimFunc) -> tirx.Prim
             names |= dict(zip(_defined_by(old), _defined_by(new), strict=False))
         elif old in used:
             return func
-    checks = substitute(sequence(steps), names)
+    checks = substitute(sequence(map(quickened, steps)), names)
     return func.with_body(in_root_block(sequence([checks, func.body])))
 
 

@@ -14,7 +14,7 @@ from tvm import ir, s_tir, tirx
 
 from schedlib.analysis.dataflow import is_one_store
 from schedlib.analysis.dependence import Free, free_axes
-from schedlib.analysis.edits import rewrite, sequence, substitute, with_parts
+from schedlib.analysis.edits import computed_in_place, sequence, with_parts
 from schedlib.analysis.effects import has_costly_call
 from schedlib.analysis.ir import (
     bytes_of,
@@ -41,6 +41,7 @@ from schedlib.schedules.program import Program
 from schedlib.schedules.writing import Writer
 
 _ENOUGH_POINTS = 16  # A reader may cost a nest some independent axes, if it leaves so many points.
+_OPEN_LENGTHS = 8  # An open number of entries or steps is seldom as small as the usual guess.
 
 
 @dataclass(frozen=True)
@@ -168,7 +169,11 @@ class NestRule(CpuRule[Group]):
         for store, loops in stores_in_loops(self.view.nest.body):
             step = len(accesses(store)) + chip.call_cycles * has_costly_call(store)
             cycles += guessed_steps(loops) * step / lanes
-        return cycles
+        is_open = any(
+            self.view.nest.ranges.sizes & variables(f.extent)
+            for f in find(self.view.nest.body, tirx.For)
+        )
+        return cycles * (_OPEN_LENGTHS if is_open and self.direction else 1)
 
 
 def with_groups_gathered(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -201,15 +206,7 @@ def _with_steps(func: tirx.PrimFunc, steps: list[tirx.Stmt]) -> tirx.PrimFunc:
 
 
 def _joined(makers: list[tirx.Stmt], nests: list[tirx.Stmt]) -> tirx.Stmt:
-    values = {store.buffer: store for store in find(makers, tirx.BufferStore)}
-
-    def computed(load: ir.TensorLoad) -> ir.Expr:
-        if (store := values.get(load.source)) is None:
-            return load
-        pairs = zip(store.indices, load.indices, strict=True)
-        return substitute(store.value, {var: at.astype(dtype_of(var)) for var, at in pairs})
-
-    return rewrite(sequence(nests), ir.TensorLoad, computed)
+    return computed_in_place(sequence(nests), find(makers, tirx.BufferStore))
 
 
 def _points(nest: Nest) -> int:

@@ -141,10 +141,20 @@ def test_a_compiled_library_checks_its_indices(case, position):
     func, inputs, wanted = case()
     kernel = schedlib.compile(func)["main"]
     assert_close(run(kernel, inputs, [(wanted.shape, "float32")])[0], wanted)
-    for bad in (10**6, -(10**6)):
+    for bad in (10**6, -(10**6), 2**31 - 1, -(2**31)):
         inputs[position][7] = bad
         with pytest.raises(IndexError, match="out of range"):
             run(kernel, inputs, [(wanted.shape, "float32")])
+
+
+def test_an_index_that_no_row_uses_may_be_anything():
+    func, (table, index, offsets), wanted = embedding_bag()
+    offsets[-1], index[-1] = len(index) - 1, -1
+    wanted[-1] = table[index[offsets[-2] : -1]].sum(0)
+    (got,) = run(
+        schedlib.compile(func)["main"], [table, index, offsets], [(wanted.shape, "float32")]
+    )
+    assert_close(got, wanted)
 
 
 @pytest.mark.long

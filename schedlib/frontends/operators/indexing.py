@@ -11,11 +11,7 @@ from schedlib.analysis.ir import static
 from schedlib.frontends.emitter import Emitter, dims, replaced
 from schedlib.frontends.extents import Extent, expression, flat_index, product
 from schedlib.graph.rewriter import constant
-
-
-def from_front(index: Any, extent: Any) -> Any:
-    index = index.astype("int64")
-    return tirx.Select(index < 0, index + extent, index)
+from schedlib.graph.scatters import from_front
 
 
 def cut(

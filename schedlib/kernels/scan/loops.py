@@ -173,7 +173,7 @@ def _is_steady(element: ir.TensorLoad, loops: Loops, nest: Nest) -> bool:
     own = [loop for loop in loops if loop.loop_var in variables(element.indices)]
     is_few = all(static(f.extent) for f in own) and guessed_steps(own) <= _MOST_KEPT
     is_fixed = element.source not in written(nest.body) and nest.ranges.is_in_bounds(element)
-    return is_few and is_fixed and len(own) < len(loops)
+    return is_few and is_fixed and bool(loops) and loops[0] not in own
 
 
 def _with_steady_operands_kept(nest: Nest, tile: Tile) -> Nest:

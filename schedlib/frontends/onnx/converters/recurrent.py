@@ -174,7 +174,6 @@ def _recurrent(node: Node) -> Any:
         kernel,
         *map(node.builder.emit, operands),
         primfunc_name_hint=cell.kind.lower(),
-        primfunc_attrs={"tirx.is_scheduled": True},
     )
     history = op.permute_dims(results[0], [2, 0, 1, 3]) if is_batch_first else results[0]
     return [history, swapped(results[1]), swapped(results[2])][: len(node.proto.output)]
