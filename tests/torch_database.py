@@ -101,16 +101,21 @@ def entries():
     return operators | {f"module.{info.name}": info for info in module_db}
 
 
-def _candidates(entry, dtype):
+def _candidates(entry, dtype, are_references):
     if hasattr(entry, "module_cls"):
         for given in entry.module_inputs_func(entry, "cpu", dtype, False, False):
             made, called = given.constructor_input, given.forward_input
             module = entry.module_cls(*made.args, **made.kwargs).to(dtype).eval()
             yield Sample(module, called.args, called.kwargs)
     else:
-        inputs = entry.reference_inputs_func or entry.sample_inputs_func
+        inputs = (are_references and entry.reference_inputs_func) or entry.sample_inputs_func
         for given in inputs(entry, "cpu", dtype, False):
             yield Sample(entry.op, (given.input, *given.args), given.kwargs)
+
+
+def _small(entry, dtype, are_references):
+    drawn = islice(_candidates(entry, dtype, are_references), MOST_DRAWN)
+    return [s for s in drawn if sum(x.numel() for x in s.tensors) < MOST_ELEMENTS]
 
 
 def _hostile(sample, dtype, chance):
@@ -141,9 +146,7 @@ def samples_of(entry, count, seed):
     others = chance.sample(types[1:], len(types[1:]))
     for turn, dtype in enumerate(islice(cycle(types[:1] * 2 + others), 2 * count)):
         if dtype not in pools:
-            drawn = list(islice(_candidates(entry, dtype), MOST_DRAWN))
-            small = [s for s in drawn if sum(x.numel() for x in s.tensors) < MOST_ELEMENTS]
-            pools[dtype] = small or drawn
+            pools[dtype] = _small(entry, dtype, True) or _small(entry, dtype, False)
         if len(found) == count or not pools[dtype]:
             continue
         sample = chance.choice(pools[dtype])
