@@ -36,8 +36,8 @@ TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float32: 2e-4, to
 MOST_ELEMENTS, MOST_DRAWN = 20_000, 150
 # Their results are memory that nothing has written.
 UNDEFINED = re.compile(r"(new_)?empty.*|resize_(as_)?")
-# The first two need sorted edges. PyTorch's own `lcm` ends the process on a type's least value.
-UNPLANTED = ("searchsorted", "bucketize", "lcm")
+# The first two need sorted edges. For the others, PyTorch itself would end the process.
+UNPLANTED = ("searchsorted", "bucketize", "lcm", "linalg.eigvals")
 # Of equal values, these may give the place of any.
 TIED = ("topk", "sort", "kthvalue", "median", "nanmedian", "mode")
 # PyTorch's running mean of an infinity is NaN.

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import tvm
 from torch import fx
+from torch._higher_order_ops.effects import with_effects
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
@@ -49,6 +50,8 @@ def import_program(program: ExportedProgram, shapes: Mapping[str, Any], source: 
     if not all(map(_is_ready, program.graph.nodes)):
         program = _in_known_operators(program)
     specs = program.graph_signature.output_specs
+    if effects := program.graph.find_nodes(op="call_function", target=with_effects):
+        raise SchedlibError(f"Cannot import {effects[0].args[1]}, which has side effects.")
     if changed := [str(spec.target) for spec in specs if spec.kind != OutputKind.USER_OUTPUT]:
         raise SchedlibError(
             f"The model changes {', '.join(changed[:3])} in place, and a compiled one keeps no "
