@@ -23,7 +23,6 @@ from torch_checks import Calls, normal, torch
 
 import schedlib
 from schedlib import pipeline
-from schedlib.pipeline import fallbacks
 
 F, W, FILTERS = torch.nn.functional, normal(8, 8) / 3, normal(8, 8, 3, 3) / 8
 
@@ -168,7 +167,9 @@ def _once(function, key):
 def _share_kernels():
     """Schedule and build each distinct kernel once, and without LLVM's optimizations."""
     pipeline.by_default = _once(pipeline.by_default, lambda s, *_: [s.func, s.constants])
-    fallbacks.finish = _once(fallbacks.finish, lambda func, _, *others: [func, *others])
+    pipeline.finish_or_fall_back = _once(
+        pipeline.finish_or_fall_back, lambda o, _, proves: [o.func, o.subject.constants, proves]
+    )
     build = _once(tvm.tirx.build, lambda func, _: func)
 
     def register(mod, target, **_):
