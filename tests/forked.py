@@ -49,7 +49,9 @@ def _serve(check, names, writer):
 
 def add_log_options(parser):
     parser.add_argument("--log", type=Path, help="keeps each verdict, so that a run can resume")
-    parser.add_argument("--again", action="append", default=[], help="a logged verdict to try again")
+    parser.add_argument(
+        "--again", action="append", default=[], help="a logged verdict to try again"
+    )
 
 
 def verdicts_of(check, names, options):

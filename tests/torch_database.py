@@ -183,7 +183,7 @@ def _all_of(calls):
     return [function(*arguments, **keywords) for function, arguments, keywords in calls]
 
 
-def _by_torch_compile(samples):
+def _by_torch_compile(samples, backend=backend):
     torch.compiler.reset()
     copies = [s.on([x.clone() for x in s.tensors]) for s in samples]
     calls = [(s.function, s.arguments, s.keywords) for s in copies]
@@ -194,6 +194,7 @@ def _difference(name, got, want, exact, tolerance):
     """`exact` is PyTorch's result in float64, which is right too."""
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return f"{got.dtype}{list(got.shape)} for {want.dtype}{list(want.shape)}"
+    got, want, exact = got.to_dense(), want.to_dense(), exact.to_dense()
     steps = int("bilinear" in name)  # PyTorch's own tests allow resized bytes as much.
     agrees = (got.int() - want).abs() <= steps if got.dtype == torch.uint8 else got == want
     if got.is_complex():
@@ -238,6 +239,14 @@ def _verdicts(name, samples, run):
     return verdicts
 
 
+def _dynamos_error(sample):
+    """It may be of another kind than eager's, whatever the back end."""
+    try:
+        _by_torch_compile([sample], "eager")
+    except Exception as error:  # noqa: BLE001 - It is the answer.
+        return type(error)
+
+
 def _error_verdicts(entry, run):
     """What PyTorch refuses must be refused here."""
     if hasattr(entry, "module_cls") or entry.error_inputs_func is None:
@@ -251,8 +260,12 @@ def _error_verdicts(entry, run):
         if is_dense and isinstance(error := _eager(sample), Exception):
             try:
                 run([sample])
-            except (schedlib.SchedlibError, type(error), torch._dynamo.exc.TorchDynamoException):
+            except (schedlib.SchedlibError, type(error)):
                 continue
+            except Exception as other:
+                if run is _by_torch_compile and type(other) is _dynamos_error(sample):
+                    continue
+                raise
             yield "lenient", f"PyTorch says {str(error)[:100]!r} on {sample}"
 
 

@@ -53,7 +53,8 @@ def test_each_case_of_a_sample_keeps_its_outcome():
 @pytest.mark.filterwarnings("ignore:Some functions will be slow")
 def test_a_sample_is_right_on_hostile_values():
     wanted = """ArgMax ArgMin AveragePool CumSum Div Equal GlobalMaxPool GridSample LpNormalization
-        MaxPool Mod ReduceLogSumExp ReduceMax ReduceMean Softmax TopK Unsqueeze""".split()  # noqa: SIM905
+        MaxPool MeanVarianceNormalization Mod
+        ReduceLogSumExp ReduceMax ReduceMean Softmax TopK Unsqueeze""".split()  # noqa: SIM905
     cases = {case.model.graph.node[0].op_type: case for case in hostile.chosen(all_cases(), 1)}
     outcomes = {operator: hostile.outcome(cases[operator]) for operator in wanted}
     assert outcomes == dict.fromkeys(wanted, ("right", ""))

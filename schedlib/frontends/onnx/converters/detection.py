@@ -7,6 +7,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from schedlib.frontends.extents import expression
+from schedlib.frontends.onnx.converters.arithmetic import in_float32
 from schedlib.frontends.onnx.node import Node, converts
 
 
@@ -85,6 +86,7 @@ def _non_max_suppression(node: Node) -> Any:
 
 
 @converts("RoiAlign")
+@in_float32
 def _roi_align(node: Node) -> Any:
     node.choice("mode", "avg")  # Runtimes disagree on what "max" takes the maximum of.
-    return node.cast(node.stock(), node.dtype())
+    return node.stock()
