@@ -5,6 +5,9 @@ import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime import quantization
+from support import assert_close
+
+import schedlib
 
 
 class Net:
@@ -111,3 +114,46 @@ def statically_quantized(folder, x, **settings):
     onnx.save(residual_network(), folder / "float.onnx")
     quantization.quantize_static(folder / "float.onnx", folder / "q.onnx", Reader(), **settings)
     return onnx.load(folder / "q.onnx")
+
+
+def normal(*shape, random=np.random.default_rng(0)):  # noqa: B008
+    return random.standard_normal(shape, np.float32)
+
+
+def open_model(nodes, inputs, outputs=("y",), **constants):
+    """An input is a shape of floats, or (shape, dtype). An output is a name, or (name, dtype)."""
+
+    def info(name, shape, dtype="float32"):
+        return helper.make_tensor_value_info(
+            name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape
+        )
+
+    graph = helper.make_graph(
+        nodes,
+        "test",
+        [
+            info(n, *kind) if isinstance(kind, tuple) else info(n, kind)
+            for n, kind in inputs.items()
+        ],
+        [info(x, None) if isinstance(x, str) else info(x[0], None, x[1]) for x in outputs],
+        [numpy_helper.from_array(np.asarray(x), name) for name, x in constants.items()],
+    )
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+
+def branch(*nodes):
+    result = helper.make_tensor_value_info(nodes[-1].output[0], TensorProto.FLOAT, None)
+    return helper.make_graph(nodes, "branch", [], [result])
+
+
+def serves(model, *calls, shapes=None):
+    """One library gives ONNX Runtime's results for each list of inputs. It returns that library."""
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    ours = schedlib.load(schedlib.compile(schedlib.from_onnx(model, shapes)))
+    for inputs in calls:
+        feed = dict(zip((given.name for given in model.graph.input), inputs, strict=True))
+        for got, wanted in zip(ours.run(feed), session.run(None, feed), strict=True):
+            assert got.dtype == wanted.dtype
+            assert_close(got, wanted, 1e-4)
+    return ours

@@ -49,6 +49,8 @@ def outcome(case):
             mod = from_onnx(model)
         except schedlib.SchedlibError as error:
             return "refused", str(error)
+    if len(mod["main"].params) > len(inputs):
+        return "random", ""
     main = relax.VirtualMachine(schedlib.compile(mod), tvm.cpu())["main"]
     results = main(*(tvm.runtime.tensor(x.copy(order="C")) for x in inputs))
     got, wanted = list(_leaves(results)), list(_leaves(outputs))

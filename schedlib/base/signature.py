@@ -8,3 +8,5 @@ LIMITS = "schedlib.limits"
 LAYERS = "schedlib.layers"
 # For each input that is updated in place: [its position, that of the output which returns it].
 IN_PLACE = "schedlib.in_place"
+# The last input is the seed of the model's random numbers.
+HAS_SEED = "schedlib.has_seed"

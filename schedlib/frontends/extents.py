@@ -1,6 +1,7 @@
 """What is known of a model's symbolic extents, and run-time checks for what is assumed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import reduce
 from operator import mul
 from typing import Any
@@ -29,11 +30,24 @@ class Extents:
         self._always, self._unless_empty = sym.Analyzer(), sym.Analyzer()
         self._assumed: list[ir.Expr] = []
         self.limits: dict[ir.Var, tuple[int, int]] = {}  # the least and the most of each symbol
+        self.symbols: list[ir.Var] = []  # that have a value here
+        self.scope = object()  # What is emitted in one is not seen in another.
+
+    @contextmanager
+    def tentatively(self) -> Iterator[None]:
+        """For a branch: what it assumes and defines is forgotten after it."""
+        before = list(self._assumed), dict(self.limits), list(self.symbols), self.scope
+        self.scope = object()
+        try:
+            yield
+        finally:
+            self._assumed, self.limits, self.symbols, self.scope = before
 
     def symbol(self, name: str) -> ir.Var:
         symbol = tirx.Var(name, "int64")
         for least, analyzer in enumerate((self._always, self._unless_empty)):
             analyzer.bind(symbol, ir.Range(expression(least), expression(2**40)))
+        self.symbols.append(symbol)
         return symbol
 
     def simplify(self, value: Any) -> Any:
@@ -42,6 +56,9 @@ class Extents:
             return value
         value = self._always.simplify(value)
         return value.value if isinstance(value, tirx.IntImm | tirx.FloatImm) else value
+
+    def is_certain(self, condition: ir.Expr) -> bool:
+        return bool(self._always.can_prove(condition))
 
     def equal(self, left: Extent, right: Extent) -> bool:
         if isinstance(left, int) and isinstance(right, int):

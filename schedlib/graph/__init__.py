@@ -11,6 +11,7 @@ from schedlib.base.errors import FAULTS, SchedlibError, cause_of
 from schedlib.base.terminal import without_idle_warnings
 from schedlib.graph.attention import share_grouped_keys
 from schedlib.graph.batches import join_batches
+from schedlib.graph.branches import with_branches_lifted, with_plain_branches
 from schedlib.graph.folding import fold_batch_norm, simplify_views, unstack
 from schedlib.graph.fusion import fuse
 from schedlib.graph.halves import in_bfloat16, sum_in_float32
@@ -49,7 +50,8 @@ def legalize(mod: ir.IRModule, target: Target) -> ir.IRModule:
 def in_dataflow(mod: ir.IRModule) -> ir.IRModule:
     """A rewrite sees only what is in a dataflow block."""
     with _lowering():
-        return relax.transform.ConvertToDataflow(min_size=1)(mod)
+        converted = relax.transform.ConvertToDataflow(min_size=1)(with_branches_lifted(mod))
+        return with_plain_branches(converted)
 
 
 @contextmanager

@@ -37,6 +37,7 @@ class Manifest(msgspec.Struct, frozen=True):
     features: list[str]
     in_place: list[tuple[int, int]] = []  # (an input that is updated, the output that returns it)
     lone: LoneFunction | None = None  # in a library that holds no model
+    has_seed: bool = False  # The last input is one, which a caller of `Model` may leave out.
 
 
 def with_manifest(mod: ir.IRModule, original: ir.IRModule, target: Target) -> ir.IRModule:
@@ -130,6 +131,7 @@ def _describe(main: relax.Function, needs: Needs) -> Manifest:
         device_type=device_type,
         features=features,
         in_place=[(int(i), int(o)) for i, o in main.attrs.get(signature.IN_PLACE, [])],
+        has_seed=bool(main.attrs.get(signature.HAS_SEED, False)),
     )
 
 

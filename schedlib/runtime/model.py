@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import secrets
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -85,6 +86,8 @@ class Model:
         """The outputs, for arrays or DLPack tensors that are given by name."""
         if not isinstance(feed, Mapping):
             raise SchedlibError(f"feed must map names to arrays, not be a {type(feed).__name__}.")
+        if self._manifest.has_seed:
+            feed = {self._specs[-1].name: None, **feed}
         if feed.keys() != self._names:
             unknown = [name for name in feed if name not in self._names]
             missing = [name for name in self._names if name not in feed]
@@ -123,6 +126,9 @@ class Model:
 def run_tensors(model: Model, arrays: Sequence[Any]) -> list[tuple[Tensor, bool]]:
     """Each output, and whether its memory is also an input's, another output's or the model's."""
     specs, device = model._specs, model._device
+    if model._manifest.has_seed and len(arrays) >= len(specs) - 1:
+        *arrays, seed = [*arrays, None][: max(len(arrays), len(specs))]
+        arrays = [*arrays, np.int64(secrets.randbits(63)) if seed is None else seed]
     if len(arrays) != len(specs):
         names = ", ".join(model._names)
         raise SchedlibError(f"The model takes {len(specs)} inputs, not {len(arrays)}: {names}.")

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from tvm import ir
 
+from schedlib.base import signature
 from schedlib.base.errors import SchedlibError
 from schedlib.base.terminal import step
 from schedlib.frontends.onnx.commands import OnnxModel, parse_shape
@@ -29,7 +30,9 @@ def from_onnx(model: Any, shapes: Mapping[str, Sequence[int | str]] | None = Non
 def load_onnx(path: Path, shape_options: Sequence[str]) -> OnnxModel:
     mod, shapes = _imported(path, dict(map(parse_shape, shape_options)))
     dtypes = [np.dtype(str(param.ty.dtype)) for param in mod["main"].params]
-    return OnnxModel(path, mod, shapes, dict(zip(shapes, dtypes, strict=True)))
+    names = [*map(str, mod["main"].attrs.get(signature.INPUT_NAMES, []))]
+    shapes = {name: shapes.get(name, []) for name in names}  # A seed is not among the file's.
+    return OnnxModel(path, mod, shapes, dict(zip(names, dtypes, strict=True)))
 
 
 @step("importing")

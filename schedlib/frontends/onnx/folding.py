@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,8 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 from tvm import ir, tirx
 
-from schedlib.frontends.extents import Extents, product
-from schedlib.frontends.onnx.node import Node, Sizes, known_tensor, typed
+from schedlib.frontends.extents import LARGEST, Extents, product
+from schedlib.frontends.onnx.node import Node, Sizes, held_as, known_tensor, typed
 from schedlib.graph.rewriter import as_constant, constant, is_constant
 
 _SMALL = 64  # elements; weights are left to `prepare`
@@ -109,7 +109,7 @@ def _elementwise(node: Node) -> list[Any] | None:
     compute = _ARITHMETIC.get(name)
     if name == "Cast":
         dtype = str(onnx.helper.tensor_dtype_to_np_dtype(node.get("to")))
-        compute = lambda x: x.astype(dtype)  # noqa: E731
+        compute = partial(_cast, node.extents, dtype)
     elif name in ("Max", "Min"):
         compute = lambda *xs: reduce(lambda a, b: _extreme(node.extents, name, a, b), xs)  # noqa: E731
     elif name == "Mod" and dtype.startswith("int"):
@@ -118,7 +118,7 @@ def _elementwise(node: Node) -> list[Any] | None:
         dtype = "bool"
     if compute is None or any(kind not in _TYPES for kind in (dtype, *map(node.dtype, positions))):
         return None
-    operands = [[typed(x, node.dtype(p)) for x in node.known(p) or []] for p in positions]
+    operands = [[typed(x, held_as(node.dtype(p))) for x in node.known(p) or []] for p in positions]
     places = np.broadcast_arrays(
         *(np.arange(len(operands[p])).reshape(node.shape(p)) for p in positions)
     )
@@ -127,6 +127,12 @@ def _elementwise(node: Node) -> list[Any] | None:
         for i in range(places[0].size)
     ]
     return [known_tensor(items, places[0].shape, dtype)]
+
+
+def _cast(extents: Extents, dtype: str, value: ir.Expr) -> ir.Expr:
+    if dtype == "int32" and "int" in str(value.ty.dtype):
+        extents.assume_at_most(value, LARGEST)
+    return value.astype(held_as(dtype))
 
 
 def _extreme(extents: Extents, name: str, left: ir.Expr, right: ir.Expr) -> ir.Expr:

@@ -35,6 +35,22 @@ def reads(node: onnx.NodeProto) -> Iterator[str]:
             yield from reads(inner)
 
 
+def all_nodes(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from all_nodes(graph.node)
+
+
+def may_branch(node: onnx.NodeProto) -> bool:
+    has_axes = any(node.input[1:]) or bool(node.attribute)
+    return node.op_type in ("If", "Loop", "Scan") or (node.op_type == "Squeeze" and not has_axes)
+
+
+def is_random(node: onnx.NodeProto) -> bool:
+    return bool(node.op_type.startswith(("Random", "Bernoulli")))
+
+
 def needed_nodes(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[onnx.NodeProto]:
     """Those that the outputs depend on, each after its operands, and otherwise as they stood."""
     writer = {name: i for i, node in enumerate(nodes) for name in node.output if name}

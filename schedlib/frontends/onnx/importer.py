@@ -2,7 +2,10 @@
 
 import warnings
 from collections import ChainMap
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Collection, Iterator, MutableMapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -11,20 +14,26 @@ from onnx import helper, numpy_helper
 from tvm import ir, relax
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
+from schedlib.analysis.ir import variables
 from schedlib.base import signature
 from schedlib.base.errors import FAULTS, SchedlibError, summarize
+from schedlib.frontends.control import bound
 from schedlib.frontends.emitter import Emitter, reason_for
 from schedlib.frontends.extents import Extents
 from schedlib.frontends.onnx import graphs
 from schedlib.frontends.onnx.converters import NO_EFFECT, SEQUENCES, converter_for
 from schedlib.frontends.onnx.converters.types import NARROW_INTEGERS, checked_type
+from schedlib.frontends.onnx.decisions import Decisions, Undecided
 from schedlib.frontends.onnx.folding import fold
 from schedlib.frontends.onnx.inputs import Shape
 from schedlib.frontends.onnx.node import Attributes, Node, Sizes, as_tensor
+from schedlib.frontends.onnx.refusals import Refusals
+from schedlib.frontends.operators.noise import derived_seed
 from schedlib.graph.grouped import GroupedWeights
-from schedlib.graph.rewriter import as_constant, shape_of
+from schedlib.graph.rewriter import as_constant, is_constant, shape_of
 
 Scope = MutableMapping[str, Any]
+_SEED = ""  # in a scope. No value of a model has this name.
 
 
 def import_model(model: onnx.ModelProto, shapes: dict[str, Shape]) -> ir.IRModule:
@@ -32,12 +41,13 @@ def import_model(model: onnx.ModelProto, shapes: dict[str, Shape]) -> ir.IRModul
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")  # TVM's are about renamed inputs and open dimensions.
         try:
-            mod = importer.from_onnx(model.graph, importer.opsets.get("", 1))
+            mod = importer.module(model.graph)
         finally:
             if importer.is_building:
                 importer.bb._end_block()  # Or else TVM prints a warning of its own.
     names = {
-        signature.INPUT_NAMES: list(shapes),
+        signature.INPUT_NAMES: [*shapes, *filter(None, [importer.seed_name])],
+        signature.HAS_SEED: bool(importer.seed_name),
         signature.OUTPUT_NAMES: [output.name for output in model.graph.output],
         signature.LIMITS: importer.limits(),
         signature.LAYERS: graphs.layers(model.graph),
@@ -56,6 +66,35 @@ class Importer(ONNXGraphImporter):
         self._shapes, self.is_building = shapes, False
         self.scope: Scope = self._nodes
         self.grouped: dict[tuple[ir.Expr, int], GroupedWeights] = {}  # by value and blocked axis
+        self._emit = Emitter(self.bb, self.extents, "sizes")
+        self.decisions, self._refusals = Decisions(self._emit), Refusals(model, self.extents)
+        nodes = [
+            n for owner in (model.graph, *model.functions) for n in graphs.all_nodes(owner.node)
+        ]
+        self._may_branch = any(map(graphs.may_branch, nodes))
+        self.seed_name = _unused("seed", shapes) if any(map(graphs.is_random, nodes)) else ""
+        self._streams = count()
+
+    def module(self, graph: onnx.GraphProto) -> ir.IRModule:
+        self._parse_graph_input(graph)
+        params = list(self._inputs.values())
+        if self.seed_name:
+            params.append(seed := self._new_var(self.seed_name, [], "int64"))
+            self.scope[_SEED] = seed
+        with self.bb.function("main", params, {"num_input": len(params)}):
+            with nullcontext() if self._may_branch else self.bb.dataflow():
+                self.is_building = True
+                result = self._results(graph)
+                if not any(node.op_type == "If" for node in graph.node):
+                    # With an If, results are emitted anew, which decides what TVM fuses.
+                    result = (self.bb.emit if self._may_branch else self.bb.emit_output)(result)
+                self.is_building = False
+            self.bb.emit_func_output(result)
+        return self.bb.get()
+
+    @property
+    def is_in_main_graph(self) -> bool:
+        return self.scope is self._nodes
 
     def limits(self) -> dict[int | str, list[int]]:
         """The least and the most that each open dimension of the inputs may be."""
@@ -73,22 +112,81 @@ class Importer(ONNXGraphImporter):
         for tensor in graph.initializer:
             if tensor.name in used:
                 scope[tensor.name] = as_constant(_array(tensor, tensor.name not in computed))
-        for node in nodes:
+        try:
+            return self._walked(nodes, outputs, used, opsets, is_main=outer is scope)
+        finally:
+            self.scope = outer
+
+    def _walked(
+        self,
+        nodes: list[onnx.NodeProto],
+        outputs: list[str],
+        used: set[str],
+        opsets: dict[str, int],
+        is_main: bool,
+    ) -> list[Any]:
+        scope = self.scope
+
+        def rest(first: int, _way: bool) -> list[Any]:
+            self.scope = ChainMap({}, scope)
             try:
+                return self._walked(nodes[first:], outputs, used, opsets, is_main)
+            finally:
+                self.scope = scope
+
+        for position, node in enumerate(nodes):
+            values: list[Any] = []
+            try:
+                if self._is_blocked(node, opsets):
+                    scope.update(
+                        (name, self._refusals.stand_in(name)) for name in node.output if name
+                    )
+                    continue
                 values = [self._value(name) if name else None for name in node.input]
                 results = self.convert(node, values, [n in used for n in node.output], opsets)
+            except Undecided as fork:
+                self.bind_reads(nodes[position:], outputs)
+                return self.decisions.forked(fork.condition, partial(rest, position), is_main)
             except (SchedlibError, *FAULTS) as error:
-                if outer is not scope:  # The node that the user knows is the outermost.
-                    self.scope = outer
+                # The node that the user knows is the outermost.
+                if not is_main or self.decisions.are_pending:
                     raise SchedlibError(f"in its {node.op_type}, {reason_for(error)}") from error
-                label = node.name or next(filter(None, node.output))
-                raise SchedlibError(
-                    f"Cannot import the {node.op_type} {label!r}: {reason_for(error)}."
-                ) from error
-            scope.update(zip(node.output, results, strict=False))
-        results = list(map(self._value, outputs))
-        self.scope = outer
-        return results
+                self._refusals.add(node, reason_for(error), any(map(_is_open, values)))
+                results = [*map(self._refusals.stand_in, node.output)]
+            scope.update(pair for pair in zip(node.output, results, strict=False) if pair[0])
+        return list(map(self._value, outputs))
+
+    def _is_blocked(self, node: onnx.NodeProto, opsets: dict[str, int]) -> bool:
+        """By what is already refused."""
+        if not self._refusals:
+            return False
+        lacks_input = any(self.scope.get(name, 0) is None for name in graphs.reads(node))
+        return lacks_input or any(self._missing([node], opsets, ()))
+
+    def bind_reads(
+        self, nodes: Sequence[onnx.NodeProto], others: Sequence[str] = ()
+    ) -> dict[str, Any]:
+        """Ahead of a branch or a loop. It returns the tensors among them that are not constants."""
+        names = [*(name for node in nodes for name in graphs.reads(node)), *others, _SEED]
+        values = {name: self.scope[name] for name in names if name in self.scope}
+        values = {n: x for n, x in values.items() if isinstance(x, ir.Expr) and not is_constant(x)}
+        values = dict(zip(values, bound(self._emit, [*values.values()]), strict=True))
+        self.scope.update(values)
+        return values
+
+    @contextmanager
+    def in_step(self, node: Node, number: ir.Expr, captured: dict[str, Any]) -> Iterator[None]:
+        """Inside a loop's function, where outer values are its own parameters."""
+        outer, self.scope = self.scope, ChainMap(captured, self.scope)
+        if _SEED in captured:
+            captured[_SEED] = derived_seed(node, captured[_SEED], number)
+        try:
+            yield
+        finally:
+            self.scope = outer
+
+    def next_seed(self, node: Node) -> ir.Expr:
+        return derived_seed(node, self.scope[_SEED], node.number(next(self._streams), "int64"))
 
     def subgraph(self, node: Node, name: str, inputs: Sequence[Any] = ()) -> list[Any]:
         graph = node.get(name)
@@ -118,9 +216,6 @@ class Importer(ONNXGraphImporter):
         _check_honoured(node, schema, len(results))
         return results
 
-    def _parse_graph_initializers(self, graph: onnx.GraphProto) -> None:
-        """`walk` reads those that are used."""
-
     def _parse_graph_input(self, graph: onnx.GraphProto) -> None:
         for value in graph.input:
             if value.name in self._shapes:
@@ -128,21 +223,22 @@ class Importer(ONNXGraphImporter):
                 shape = [self._symbols.get(e, e) for e in self._shapes[value.name]]
                 variable = self._new_var(self._sanitize_name(value.name), shape, dtype)
                 self._nodes[value.name] = self._inputs[value.name] = variable
-        self._num_input = len(self._inputs)
 
-    def _check_for_unsupported_ops(self, graph: onnx.GraphProto) -> None:
+    def _results(self, graph: onnx.GraphProto) -> ir.Expr:
         nodes = graphs.needed_nodes(graph.node, [output.name for output in graph.output])
-        if missing := sorted(set(self._missing(nodes, self.opsets, ()))):
-            raise SchedlibError(f"These ONNX operators are not supported: {', '.join(missing)}.")
-
-    def _construct_nodes(self, graph: onnx.GraphProto) -> None:
-        self.is_building = True
-        results = self.walk(graph, self._nodes, self.opsets)
+        self._refusals.operators.update(self._missing(nodes, self.opsets, ()))
+        try:
+            results = self.walk(graph, self._nodes, self.opsets)
+        except SchedlibError as error:
+            if not self._refusals:
+                raise SchedlibError(f"Cannot import the model: {reason_for(error)}.") from error
+        if self._refusals:
+            raise self._refusals.error()
         for output, result in zip(graph.output, results, strict=True):
             if not isinstance(result, ir.Expr | Sizes):
                 raise SchedlibError(f"Output {output.name!r} is an empty optional.")
-            self._nodes[output.name] = as_tensor(Emitter(self.bb, self.extents, ""), result)
-        self.is_building = False
+        tensors = [as_tensor(self._emit, result) for result in results]
+        return tensors[0] if len(tensors) == 1 else relax.Tuple(tensors)
 
     def _missing(
         self, nodes: Sequence[onnx.NodeProto], opsets: dict[str, int], callers: tuple[Any, ...]
@@ -171,6 +267,7 @@ class Importer(ONNXGraphImporter):
         del graph.output[:]
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
         scope = dict(zip(node.proto.input, node.values, strict=True))
+        scope[_SEED] = self.scope.get(_SEED)
         results = self.walk(graph, scope, node.opsets | graphs.opsets_of(function))
         return list(map(dict(zip(names, results, strict=True)).get, node.proto.output))
 
@@ -191,11 +288,21 @@ class Importer(ONNXGraphImporter):
         if not isinstance(value, ir.Expr):
             return value
         value = self.bb.normalize(value)
-        ty = value.ty
+        ty, symbols = value.ty, self.extents.symbols
+        found = [n for n in shape_of(value) or [] if isinstance(n, ir.Var)]
+        symbols += set(found) - set(symbols)  # Some of TVM's converters define their own.
         if not isinstance(ty, relax.TensorType) or ty.ndim < 0 or shape_of(value) is not None:
             return value
         shape = [self.extents.symbol("extent") for _ in range(ty.ndim)]
         return self.bb.match_cast(value, relax.TensorType(shape, ty.dtype))
+
+
+def _unused(name: str, taken: Collection[str]) -> str:
+    return _unused(f"{name}_", taken) if name in taken else name
+
+
+def _is_open(value: Any) -> bool:
+    return isinstance(value, Sizes) or (isinstance(value, ir.Expr) and bool(variables(value.ty)))
 
 
 def _array(tensor: onnx.TensorProto, is_only_dequantized: bool) -> np.ndarray:

@@ -1,12 +1,13 @@
 """The shapes of a model's inputs: those it declares, under those that the user gives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
 from schedlib.base.errors import SchedlibError
 
 Shape = list[int | str]  # A name is a length that stays symbolic.
+_NO_NAMES = {"None", "none", "null", "-1"}  # Some converters call every open dimension so.
 
 
 def input_shapes(graph: Any, given: Mapping[str, Any]) -> dict[str, Shape]:
@@ -15,7 +16,8 @@ def input_shapes(graph: Any, given: Mapping[str, Any]) -> dict[str, Shape]:
         raise SchedlibError(f"shapes must map inputs' names to their shapes, not be {given!r}.")
     wanted = {name: _checked(name, shape) for name, shape in given.items()}
     weights = {tensor.name for tensor in graph.initializer}
-    declared = {i.name: _declared(i) for i in graph.input if i.name not in weights}
+    unnamed = _NO_NAMES - wanted.keys()
+    declared = {i.name: _declared(i, unnamed) for i in graph.input if i.name not in weights}
     dimensions = {dim for dims in declared.values() for dim in dims or []}
     sizes: dict[int | str, int | str] = {}
     for name in wanted.keys() - declared.keys() - {""}:
@@ -46,7 +48,7 @@ def input_shapes(graph: Any, given: Mapping[str, Any]) -> dict[str, Shape]:
     }
 
 
-def _declared(value: Any) -> Shape | None:
+def _declared(value: Any, unnamed: Collection[str]) -> Shape | None:
     if (kind := value.type.WhichOneof("value")) != "tensor_type":
         kind = (kind or "untyped value").removesuffix("_type").replace("_", " ")
         raise SchedlibError(f"Input {value.name!r} is not a tensor, but of the kind {kind!r}.")
@@ -57,7 +59,8 @@ def _declared(value: Any) -> Shape | None:
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             shape.append(dim.dim_value)
         else:  # Dimensions with no name need not be equal.
-            shape.append(dim.dim_param if dim.dim_param.strip("?") else f"{value.name}_{axis}")
+            is_named = dim.dim_param.strip("?") and dim.dim_param not in unnamed
+            shape.append(dim.dim_param if is_named else f"{value.name}_{axis}")
     return shape
 
 

@@ -1,7 +1,7 @@
 """One ONNX node, as a converter sees it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ class Sizes:
     items: list[Any]
     shape: tuple[int, ...]
     dtype: str
-    tensor: ir.Expr | None = None  # once something has needed it at run time
+    tensors: dict[object, ir.Expr] = field(default_factory=dict)  # in each scope that needed it
 
 
 class Attributes(dict[str, Any]):
@@ -187,16 +187,21 @@ def as_tensor(emit: Emitter, value: Any) -> Any:
             chosen = tirx.Select(place == position, items[position], chosen)
         return chosen
 
-    if value.tensor is None:
-        items = [typed(item, value.dtype) for item in value.items]
-        value.tensor = emit.compute(value.shape, element, items, name="sizes")
-    return value.tensor
+    if (scope := emit.extents.scope) not in value.tensors:
+        items = [typed(item, value.dtype).astype(value.dtype) for item in value.items]
+        value.tensors[scope] = emit.compute(value.shape, element, items, name="sizes")
+    return value.tensors[scope]
 
 
 def known_tensor(items: list[Any], shape: Sequence[int], dtype: str) -> Any:
     if any(isinstance(item, ir.Expr) for item in items):
         return Sizes(items, tuple(shape), dtype)
     return number(np.reshape(items, shape), dtype)
+
+
+def held_as(dtype: str) -> str:
+    """A size that passes through int32 stays as it is, or nothing could be proved of it."""
+    return "int64" if dtype == "int32" else dtype
 
 
 def typed(item: Any, dtype: str) -> ir.Expr:

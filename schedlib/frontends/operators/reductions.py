@@ -7,8 +7,9 @@ import numpy as np
 from tvm import ir, te, tirx
 from tvm.relax import op
 
-from schedlib.frontends.emitter import Emitter, dims, number, type_of
-from schedlib.frontends.extents import is_fixed
+from schedlib.frontends.emitter import Emitter, dims, number, replaced, type_of
+from schedlib.frontends.extents import Extent, is_fixed
+from schedlib.frontends.operators.indexing import cut
 
 _OF_NOTHING = {"sum": 0, "prod": 1, "mean": np.nan, "max": -np.inf, "min": np.inf}
 
@@ -62,3 +63,21 @@ def scan(kind: str, x: Any, axis: int, exclusive: bool = False, reverse: bool = 
     """`kind` is "cumsum" or "cumprod"."""
     flip = (lambda x: op.flip(x, axis)) if reverse else (lambda x: x)
     return flip(getattr(op, kind)(flip(x), axis, exclusive=exclusive))
+
+
+def in_order(emit: Emitter, x: ir.Expr, axis: int, descending: bool) -> list[ir.Expr]:
+    """The sorted values, and their places. Ties keep their order."""
+    order = emit(op.argsort(x, axis, descending, dtype="int64"))
+    return [emit(op.gather_elements(x, order, axis=axis)), order]
+
+
+def ranks(
+    emit: Emitter, x: ir.Expr, axis: int, descending: bool, first: Extent, count: Extent
+) -> list[ir.Expr]:
+    """Some of those."""
+    emit.extents.assume_at_most(0, first)
+    emit.extents.assume_at_most(first + count, dims(x)[axis])
+    shape = replaced(dims(x), axis, count)
+    return [
+        cut(emit, each, shape, {axis: (first, 1)}) for each in in_order(emit, x, axis, descending)
+    ]

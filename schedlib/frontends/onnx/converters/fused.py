@@ -147,9 +147,9 @@ def _attend(node: Node, query: Any, key: Any, value: Any, mask: int, bias: int) 
 def _attention(node: Node) -> Any:
     _refuse(node, past=4, past_sequence_length=6)
     plain = set(node.attributes) <= {"num_heads", "mask_filter_value", "qkv_hidden_sizes"}
-    is_masked_alike = not node.has(3) or (node.shape()[0] == 1 and len(node.shape(3)) > 1)
+    is_masked_alike = not node.has(3) or (node.has(5) and node.shape()[0] == 1 < len(node.shape(3)))
     if plain and is_masked_alike and is_fixed(node.shape()) and not node.wants(1):
-        return node.stock()  # It broadcasts a mask wrongly over a larger batch.
+        return node.stock()  # It fails on a lone mask, and broadcasts one wrongly over a batch.
     for name in ("do_rotary", "past_present_share_buffer"):
         node.choice(name, 0)
     widths = node.get("qkv_hidden_sizes") or [node.shape(1)[1] // 3] * 3

@@ -8,6 +8,7 @@ from tvm import tirx
 from schedlib.base.errors import SchedlibError
 from schedlib.frontends.emitter import replaced
 from schedlib.frontends.extents import expression, is_fixed
+from schedlib.frontends.onnx.converters.arithmetic import retyped
 from schedlib.frontends.onnx.node import Node, converts
 from schedlib.frontends.operators.indexing import from_front, part, take
 
@@ -57,6 +58,19 @@ def _gather_nd(node: Node) -> Any:
         return x(*index[:batch], *places, *index[len(outer) :])
 
     return node.compute([*outer, *shape[batch + depth :]], element, node[0], node[1])
+
+
+@converts("ScatterND")
+def _scatter_nd(node: Node) -> Any:
+    """The counts of places and of updates may each come from data."""
+    *outer, depth = node.shape(1)
+    if not isinstance(depth, int):
+        raise SchedlibError("the last axis of its indices must have a fixed size")
+    if len(wanted := [*outer, *node.shape()[depth:]]) != len(node.shape(2)):
+        raise SchedlibError(f"its updates must have the shape {wanted}")
+    for own, extent in zip(node.shape(2), wanted, strict=True):
+        node.extents.assume_equal(own, extent)
+    return node.stock(node[0], node[1], retyped(node, 2, wanted))
 
 
 @converts("Scatter")

@@ -10,7 +10,7 @@ from schedlib.frontends.onnx.converters.arithmetic import in_float32
 from schedlib.frontends.onnx.converters.types import checked_type
 from schedlib.frontends.onnx.node import Node, converts
 from schedlib.frontends.operators.norms import moments, standardized
-from schedlib.frontends.operators.reductions import log_sum_exp, reduce, scan
+from schedlib.frontends.operators.reductions import log_sum_exp, ranks, reduce, scan
 
 _SORTED = ("float16", "float32", "float64", "int32", "int64")
 # What is done to each term of a sum, and then to the total.
@@ -61,9 +61,15 @@ def _scan(node: Node) -> Any:
 
 @converts("TopK")
 def _top_k(node: Node) -> Any:
-    node.extents.assume_at_most(node.fixed("k", 1)[0], node.shape()[node.get("axis", -1)])
-    if node.dtype() not in _SORTED:
-        raise SchedlibError(f"it does not take the type {node.dtype()}")
+    axis, (count,) = (
+        node.axis(node.get("axis", -1)),
+        node.sizes("k", 1) if node.opset > 9 else [node.get("k")],
+    )
+    if not isinstance(count, int) or node.dtype() not in _SORTED:
+        node.get("sorted")
+        count = node.extents.named([count])[0] if node.is_from_data(1) else count
+        return ranks(node, node[0], axis, bool(node.get("largest", 1)), 0, count)
+    node.extents.assume_at_most(count, node.shape()[axis])
     return node.stock(sorted=None if node.choice("sorted", 1, 0) == 0 else 1)
 
 

@@ -16,6 +16,8 @@ from schedlib.frontends.onnx.node import Node, converts, known_tensor
 from schedlib.frontends.operators.indexing import cut, pad, part, spans
 from schedlib.graph.rewriter import constant, is_constant
 
+_FAR = 10**9 - 1  # From here, a slice's bound is taken to mean the end of the axis.
+
 
 def _settled(node: Node, shape: list[Extent], *positions: int) -> list[Extent]:
     """A result's shape, which follows from these inputs."""
@@ -72,7 +74,11 @@ def _squeeze(node: Node) -> Any:
     if node.is_from_data(1) or is_fixed(shape):
         return node.stock()
     if not (axes := [node.axis(axis) for axis in node.fixed("axes", 1, [])]):
-        raise SchedlibError("it needs axes, since an open dimension might be 1")
+        axes = [
+            d
+            for d, n in enumerate(shape)
+            if node.importer.decisions.decide(tirx.EQ(expression(n), expression(1)))
+        ]
     for axis in axes:
         node.extents.assume_equal(shape[axis], 1)
     return node.reshape(node[0], [extent for d, extent in enumerate(shape) if d not in axes])
@@ -199,6 +205,9 @@ def _bound(node: Node, given: Extent, extent: Extent, low: int, high: Extent) ->
     """Where a slice starts or ends, counted from the front and clamped."""
     extents = node.extents
     if isinstance(given, int) and abs(given) >= LARGEST:
+        return high if given > 0 else low
+    if isinstance(given, int) and abs(given) >= _FAR and not isinstance(extent, int):
+        extents.assume_at_most(extent, abs(given) - 1)
         return high if given > 0 else low
     if extents.at_most(0, given):
         place = given
