@@ -142,7 +142,8 @@ def outcome(seed):
                 return "refused", f"{names} at {shape}: {error}"
             continue
         try:
-            want = function(x).numpy()
+            with torch.backends.mkldnn.flags(enabled=False):  # Its GELU of infinity is NaN.
+                want = function(x).numpy()
         except (RuntimeError, IndexError):
             continue
         # Another order of the same sums may give NaN for an infinity.

@@ -10,6 +10,7 @@ from schedlib.graph.ordering import casts_first
 
 # Relax's OpPatternKind.
 _INJECTIVE, _TAKES_EPILOGUE = 2, 4
+_MISMATCHES = ("Inconsistent buffers", "Parameter expression")
 
 
 def fuse(mod: ir.IRModule) -> ir.IRModule:
@@ -17,7 +18,7 @@ def fuse(mod: ir.IRModule) -> ir.IRModule:
     try:
         return _fused(mod)
     except RuntimeError as error:
-        if "Inconsistent buffers" not in str(error):
+        if not any(words in str(error) for words in _MISMATCHES):
             raise
     mod = mod.clone()
     for name, func in prim_funcs(mod).items():

@@ -143,7 +143,12 @@ def test_an_extent_that_is_spelled_in_two_ways():
         joined = torch.cat([x[:1].relu(), x])
         return joined[1:] - joined[:-1]
 
+    def first_half(x):
+        half = x[: (x.shape[0] + 1) // 2]
+        return half + half.topk(2).values[:, 1:]
+
     check(function, normal(6, 3), normal(1, 3), axes={0: Dim.AUTO})
+    check(first_half, normal(7, 3), normal(4, 3), axes={0: Dim.AUTO})
 
 
 @pytest.mark.parametrize("align_corners", [False, True])
