@@ -155,7 +155,9 @@ class Irregular:
         step = [f"s[{n}] = s[{n}] + {x()}" for n in range(states)] + [
             f"{y()} = s[0] + s[{states - 1}]"
         ]
-        walk = self.nest({"t": steps}, *(step[::-1] if self.maybe() else step))
+        step += [f"if {x()} > s[0]:", f"    s[0] = {x()}"] if states == 1 and self.maybe(3) else []
+        step = step if len(step) > states + 1 or self.maybe() else step[::-1]
+        walk = self.nest({"t": steps}, *step)
         # Started only once, it ties the rows together.
         self.lines += (
             start + self.nest(free, *walk) if self.maybe(4) else self.nest(free, *start, *walk)
@@ -250,6 +252,17 @@ class Irregular:
         self.lines += self.nest(
             {"i": tokens, "s": picks, "j": columns, "k": depth}, f"{y()} = {y()} + {term}"
         )
+
+    def grouped(self):
+        self.dtype, experts, tokens = "float32", self.chance.choice([3, 2, 4]), self.size("tokens")
+        columns, depth = self.size("columns", 8, True), self.size("depth", 2, True)
+        x = self.layout("x", "input", {"i": tokens, "k": depth})
+        w = self.layout("w", "input", {"e": experts, "k": depth, "j": columns})
+        self.array("input", "offset", [experts + 1], self.offsets(experts, tokens))
+        y = self.layout("y", "output", {"i": tokens, "j": columns})
+        rows = {"i": "offset[e], offset[e + 1]", "j": columns, "k": depth}
+        self.lines += self.nest({"i": tokens, "j": columns}, f"{y()} = ZERO")
+        self.lines += self.nest({"e": experts}, *self.nest(rows, f"{y()} += {x()} * {w()}"))
 
     # TE, with plain stages before and after.
 
@@ -363,4 +376,4 @@ class Irregular:
 
 
 KINDS = ["recurrence", "bags", "scatter", "running_sum", "sparse_product", "segment_sum"] * 2
-KINDS += ["running_state", "stencil", "recurrent_layer", "routed", "experts"]
+KINDS += ["running_state", "stencil", "recurrent_layer", "routed", "grouped", "experts"]

@@ -58,8 +58,9 @@ def read_nest(stmt: tirx.Stmt, func: tirx.PrimFunc, scratch: Sequence[ir.Var] = 
     plain = sequence([*map(tirx.AllocBuffer, scratch), _without_blocks(_started(stmt))])
     plain = _counted_from_zero(_without_names(plain, written(plain)))
     plain = _apart(rewrite(plain, (ir.TensorLoad, tirx.BufferStore, *COMPARISONS), _wide), ranges)
+    own = {allocation.buffer for allocation in find(plain, tirx.AllocBuffer)}
     found: list[ir.Var] = []
-    body = _privatized(rewrite(plain, tirx.IfThenElse, _as_one_store), (), found)
+    body = _privatized(rewrite(plain, tirx.IfThenElse, lambda b: _as_one_store(b, own)), (), found)
     return Nest(body, (), ranges).with_body(body, *found)
 
 
@@ -325,9 +326,11 @@ def _apart(stmt: tirx.Stmt, ranges: Ranges) -> tirx.Stmt:
         stmt = apart
 
 
-def _as_one_store(branch: tirx.IfThenElse) -> tirx.Stmt:
-    """A choice between two values for one element."""
+def _as_one_store(branch: tirx.IfThenElse, own: set[ir.Var]) -> tirx.Stmt:
+    """A choice between two values for one element. A variable of its `own` may keep its value."""
     stores = [side for side in sides(branch) if isinstance(side, tirx.BufferStore)]
+    if branch.else_case is None and stores and _sets_cell(stores[0], own):
+        stores.append(stored(element_of(stores[0]), element_of(stores[0])))
     if len(stores) != 2 or not same(*map(element_of, stores)) or may_trap(stores[0].indices):
         return branch
     value = tirx.if_then_else(branch.condition, *(store.value for store in stores))

@@ -1,6 +1,6 @@
 """A product whose weights are chosen for each row, as a plain product for each expert.
 
-    sort the rows by expert, by counting
+    sort the rows by expert, by counting                # unless offsets group them already
     copy the left operand's rows into that order
     for block of columns, share of the rows in parallel:
         for expert, block of the depth:
@@ -12,7 +12,9 @@
 An expert with a row or two reads its weights where they lie.
 """
 
-from functools import reduce
+import math
+from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
 from tvm import ir, tirx
@@ -40,17 +42,26 @@ class ExpertsWriter(Jammer):
     def run(self, nest: Nest) -> None:
         self.view = view = Routed.of(nest)
         self.columns, self.steps = int(view.column.extent), int(view.depth.extent)
-        self.tile_n, lanes = self.layout.vectors * self.w.lanes, self.w.lanes
-        extents = [tirx.max(loop.extent, 0) for loop in view.rows]
-        self.rows = reduce(lambda a, b: a * b, extents)
-        # The spare vector keeps the rows of a tile out of one set of the cache.
-        self.strips = self.buffer("strips", [self.rows, self.steps + lanes], "float32")
-        width = ceil_div(self.columns, self.tile_n) * self.tile_n + lanes
-        self.products = self.buffer("products", [self.rows, width], "float32")
+        self.tile_n = self.layout.vectors * self.w.lanes
         self.starts = self.buffer("starts", [view.experts + 1], "int64")
-        place = self.buffer("places", extents, "int64")[tuple(f.loop_var for f in view.rows)]
-        self._sort(place)
-        self._gather(place, extents)
+        if not view.is_grouped:
+            self._run(nest, self._sort(), _product(loop.extent for loop in view.rows))
+            return
+        place, room = self._count(), _product(view.store.buffer.ty.shape) // self.columns
+        rows = self.w.name(self.starts[view.experts])
+        with self.w.when(rows <= room):
+            self._run(nest, place, room)
+        with self.w.when(rows > room):  # Some groups overlap.
+            self.write(nest)
+
+    def _run(self, nest: Nest, place: ir.Expr, room: ir.Expr) -> None:
+        view, lanes = self.view, self.w.lanes
+        self.rows = self.w.name(self.starts[view.experts])
+        # The spare vector keeps the rows of a tile out of one set of the cache.
+        self.strips = self.buffer("strips", [room, self.steps + lanes], "float32")
+        width = ceil_div(self.columns, self.tile_n) * self.tile_n + lanes
+        self.products = self.buffer("products", [room, width], "float32")
+        self._gather(place)
         self._multiply()
 
         total = element_of(view.store)
@@ -63,9 +74,19 @@ class ExpertsWriter(Jammer):
 
         self.write(nest.with_body(rewrite(nest.body, tirx.For, without_depth)))
 
-    def _sort(self, place: ir.TensorLoad) -> None:
-        """Each expert's rows begin at `starts`, and keep their order."""
+    def _count(self) -> ir.Expr:
+        """Like `_sort`, for rows that come in groups."""
+        (group, row), starts = self.view.rows, self.starts
+        self.w.store(starts[0], 0)
+        end = starts[group.loop_var] + tirx.max(row.extent, 0)
+        self.w.add(inside([group], stored(starts[group.loop_var + 1], end)))
+        return starts[group.loop_var] + row.loop_var
+
+    def _sort(self) -> ir.Expr:
+        """A row's new place. Each expert's rows begin at `starts`, and keep their order."""
         w, view, starts = self.w, self.view, self.starts
+        places = self.buffer("places", [loop.extent for loop in view.rows], "int64")
+        place = places[tuple(loop.loop_var for loop in view.rows)]
         free = self.buffer("free", [view.experts], "int64")
         # An index out of range has no right result, but must not spoil memory.
         slot = free[tirx.max(tirx.min(view.choice, view.experts - 1), 0)]
@@ -77,12 +98,17 @@ class ExpertsWriter(Jammer):
             w.store(starts[expert + 1], starts[expert] + free[expert])
             w.store(free[expert], starts[expert])
         w.add(inside(view.rows, tirx.SeqStmt([stored(place, slot), stored(slot, slot + 1)])))
+        return place
 
-    def _gather(self, place: ir.TensorLoad, extents: list[Any]) -> None:
+    def _gather(self, place: ir.Expr) -> None:
         w, view = self.w, self.view
         left = substitute(view.left, {view.expert: view.choice})
-        with w.tasks(extents, self.has_threads) as at:
-            row = {loop.loop_var: index for loop, index in zip(view.rows, at, strict=True)}
+        shared = view.rows[:1] if view.is_grouped else view.rows
+        extents = [tirx.max(loop.extent, 0) for loop in shared]
+        with w.tasks(extents, self.has_threads) as at, ExitStack() as inner:
+            row = {loop.loop_var: index for loop, index in zip(shared, at, strict=True)}
+            for loop in view.rows[len(shared) :]:
+                row[loop.loop_var] = inner.enter_context(w.loop(substitute(loop.extent, row)))
             position = w.name(substitute(place, row))
             for k in w.vectors(self.steps):
                 w.store(self.strips[position, k], substitute(left, row | {view.depth.loop_var: k}))
@@ -191,3 +217,7 @@ class ExpertsWriter(Jammer):
         both = {view.depth.loop_var, view.column.loop_var}
         weights = [x for x in find(view.right, ir.TensorLoad) if both <= variables(x)]
         return any(stride_of(x, view.depth.loop_var) == 1 for x in weights)
+
+
+def _product(extents: Iterable[ir.Expr]) -> ir.Expr:
+    return math.prod(tirx.max(wide(extent), 0) for extent in extents)

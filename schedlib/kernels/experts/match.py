@@ -35,6 +35,11 @@ class Routed:
     left: ir.Expr  # of the rows and the depth
     right: ir.Expr  # of the expert, the depth and the column
 
+    @property
+    def is_grouped(self) -> bool:
+        """Whether its rows are two loops: over the experts, and from one offset to the next."""
+        return isinstance(self.choice, ir.Var)
+
     @classmethod
     def of(cls, nest: Nest) -> "Routed":
         found = (_read(store, loops, nest) for store, loops in stores_in_loops(nest.body))
@@ -49,10 +54,11 @@ def _read(store: tirx.BufferStore, loops: Loops, nest: Nest) -> Routed | None:
     if not parts or parts[0][0] is not tirx.Add or dtype_of(store.value) != "float32":
         return None
     term = parts[0][1]
-    if variables(term) & written(nest.body) or not nest.ranges.is_size([f.extent for f in loops]):
+    ragged = [loop for loop in loops if not nest.ranges.is_size(loop.extent)]
+    if variables([term, *(loop.extent for loop in loops)]) & written(nest.body):
         return None
     for weight in find(term, ir.TensorLoad):
-        if (chosen := _chosen(weight)) is None:
+        if (chosen := _group(ragged, loops, weight) if ragged else _chosen(weight)) is None:
             continue
         (choice, experts), expert = chosen, ir.Var("expert", "int64")
         factors = chained_by(tirx.Mul, _renamed(term, choice, expert))
@@ -67,6 +73,7 @@ def _read(store: tirx.BufferStore, loops: Loops, nest: Nest) -> Routed | None:
         left = [x for x in factors if column.loop_var not in variables(x)]
         is_apart = not variables(right) & {loop.loop_var for loop in rows}
         is_by_row = not variables(choice) & {column.loop_var, depth.loop_var}
+        is_by_row &= not ragged or len(rows) == 2  # a group, and a row in it
         is_alone = perfect_nest(depth)[1].same_as(store)
         # Vectors would compute both sides of a condition.
         is_total = not any(map(branches, find(factors, (tirx.Select, ir.Call)))) and not may_trap(
@@ -88,6 +95,22 @@ def _chosen(weight: ir.TensorLoad) -> tuple[ir.Expr, int] | None:
                 is_plain = len(factors) == 1 and stride > 0 and static(extent) and not has_start
                 found.append((factors[0].key, ceil_div(int(extent), stride)) if is_plain else None)
     return found[0] if len(found) == 1 else None
+
+
+def _group(
+    ragged: list[tirx.For], loops: Loops, weight: ir.TensorLoad
+) -> tuple[ir.Expr, int] | None:
+    """The same for rows that are in order already: the loop over their groups, and its extent."""
+    outer = [loop for loop in loops if loop.loop_var in variables(ragged[0].extent)]
+    if len(ragged) != 1 or len(outer) != 1 or not find(ragged[0].extent, ir.TensorLoad):
+        return None
+    is_chosen = outer[0].loop_var in variables(weight) and not find(weight.indices, ir.TensorLoad)
+    count = static(outer[0].extent)
+    return (
+        (outer[0].loop_var, count)
+        if is_chosen and count and not may_trap(ragged[0].extent)
+        else None
+    )
 
 
 def _renamed(node: ir.Expr, choice: ir.Expr, expert: ir.Var) -> ir.Expr:
