@@ -53,8 +53,7 @@ class Group:
 
 
 class NestRule(CpuRule[Group]):
-    families: ClassVar[tuple[str, ...]] = ("reduction",)
-    takes_irregular_stages = True
+    families, takes_irregular_stages = ("dense", "reduction"), True
     mark: ClassVar[str]  # of the note
     layout_type: ClassVar[type[Any]] = Layout
     writer: ClassVar[type[Jammer]] = Jammer
@@ -219,13 +218,11 @@ def _can_follow(program: Program, group: Group, reader: Stage) -> bool:
     reads = [read for read in reader.reads if read.buffer in made - program.params]
     is_once = all(set(reader.spatial + reader.reduced) <= read.axes for read in reads)
     is_direct = not find([read.indices for read in reads], ir.TensorLoad)
-    return (
-        reader in program.pending
-        and not reader.is_irregular
-        and bool(reads)
-        and is_once
-        and is_direct
-    )
+    # A nest that a user has scheduled may lie between them.
+    places = [nests_of(program.func).index(program.nests[s]) for s in (group.lead, reader)]
+    is_next = places[1] - places[0] == len(group.readers) + 1
+    is_free = reader in program.pending and not reader.is_irregular
+    return is_free and is_next and bool(reads) and is_once and is_direct
 
 
 def _can_inline(program: Program, group: Group, maker: Stage) -> bool:

@@ -88,6 +88,22 @@ def test_a_running_sum_of_open_sizes_down_to_zero(axis):
         assert_close(run_model(built, x), np.float64(x).cumsum(axis))
 
 
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_a_mask_becomes_bounds_unless_rows_are_only_padded(is_padded):
+    x, w = te.placeholder((6, 50) if is_padded else (50,)), te.placeholder((50, 20))
+    ends, k = te.placeholder((6,), "int32"), te.reduce_axis((0, 50))
+
+    def element(i, j):
+        term = (x[i, k] if is_padded else x[k]) * w[k, j]
+        return te.sum(tirx.if_then_else(k < ends[i], term, 0.0), k)
+
+    mod = scheduled(te.create_prim_func([x, w, ends, te.compute((6, 20), element)]), "dense")
+    assert ("variant" in schedlib.explain(mod)[0].knobs) == is_padded
+    a, b = random_array(RNG, (6, 50) if is_padded else 50), random_array(RNG, (50, 20))
+    lengths = np.int32([0, 50, 99, -3, 7, 1])
+    check(mod, [a, b, lengths], np.float64(a * (np.arange(50) < lengths[:, None])) @ b)
+
+
 def test_the_stages_around_a_scan_are_scheduled():
     x, w = te.placeholder((30, 20)), te.placeholder((20, 20))
     func = te.create_prim_func([x, w, topi.matmul(topi.cumsum(topi.matmul(x, w), 0), w)])

@@ -23,7 +23,7 @@ _FEWEST_COLUMNS = 8
 
 
 class Experts(NestRule):
-    families, fuses = ("dense", "reduction"), False
+    fuses = False
     mark, writer, layout_type = "schedlib.experts", ExpertsWriter, ExpertsLayout
 
     @classmethod

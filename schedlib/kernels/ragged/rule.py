@@ -13,6 +13,7 @@ from schedlib.analysis.ir import bytes_of, ceil_div, dtype_of, find, static, var
 from schedlib.analysis.masks import MaskedSum, is_masked, margin
 from schedlib.analysis.nests import Nest, accesses, inside, serial
 from schedlib.analysis.polynomials import ONE, Polynomial
+from schedlib.analysis.reductions import is_contraction
 from schedlib.analysis.stages import Stage
 from schedlib.base.errors import DoesNotFit
 from schedlib.kernels.ragged.loops import RaggedWriter
@@ -29,7 +30,13 @@ class RaggedRows(NestRule):
 
     @classmethod
     def may_take(cls, stage: Stage) -> bool:
-        return is_masked(stage) and any("int" in read.dtype for read in stage.reads)
+        """Padded rows are left to the rules with register tiles, and vectors along the sum."""
+        bounds = [r for r in stage.reads if "int" in r.dtype and not r.axes & set(stage.reduced)]
+        if not is_masked(stage) or not bounds or len(stage.reduced) != 1:
+            return False
+        rows, (summed,) = {axis for read in bounds for axis in read.axes}, stage.reduced
+        is_padded = any(read.axes & rows and read.stride(summed) == 1 for read in stage.reads)
+        return not is_padded and not (is_contraction(stage) and len(set(stage.spatial) - rows) > 1)
 
     @classmethod
     def check(cls, nest: Nest, is_plain: bool) -> None:
