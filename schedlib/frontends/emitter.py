@@ -60,6 +60,14 @@ class Emitter:
             self.builder.emit(relax.TupleGetItem(value, i)) for i in range(len(value.ty.fields))
         ]
 
+    def sizes_in(self, tensor: ir.Expr, count: int, name: str) -> list[Extent]:
+        """Its elements, at run time. A symbol is never negative, so each is a difference of two."""
+        flat = relax.op.astype(relax.op.reshape(tensor, [count]), "int64")
+        parts = relax.op.nn.relu(relax.op.concat([flat, relax.op.negative(flat)]))
+        symbols = [self.extents.symbol(f"{name}_{i}") for i in range(2 * count)]
+        self.extents.define(symbols, parts)
+        return [symbols[i] - symbols[count + i] for i in range(count)]
+
     def compute(
         self, shape: Sequence[Extent], element: Callable[..., Any], *operands: Any, name: str = ""
     ) -> ir.Expr:

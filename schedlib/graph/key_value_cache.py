@@ -4,7 +4,7 @@ from typing import Any
 
 from tvm import ir, relax, te, tirx
 
-from schedlib.analysis.edits import in_root_block, sequence
+from schedlib.analysis.edits import in_root_block, sequence, substitute
 from schedlib.analysis.ir import find, op_name, variables
 from schedlib.base import marks, signature
 from schedlib.base.errors import SchedlibError
@@ -20,12 +20,13 @@ def with_fixed_cache(mod: ir.IRModule, capacity: int) -> ir.IRModule:
     main = mod["main"]
     results = _results(main)
     grown = _growing_inputs(main, results)
-    lengths = {shape_of(cache)[axis] for cache, axis in grown.values()}  # type: ignore[index]
-    if len(lengths) != 1:
+    lengths = list(dict.fromkeys((shape_of(cache) or [])[axis] for cache, axis in grown.values()))
+    if len(lengths) > 1:  # `Dim.DYNAMIC` gives each cache a symbol of its own.
+        mod["main"] = substitute(main, dict.fromkeys(lengths[1:], lengths[0]))
+        return with_fixed_cache(relax.transform.Normalize()(mod), capacity)
+    if not lengths:
         raise SchedlibError(
-            "The caches must share one open dimension for their length."
-            if lengths
-            else "The model has no key-value cache: no input of open length is only concatenated "
+            "The model has no key-value cache: no input of open length is only concatenated "
             "with new entries, and then returned. Export it with its past keys and values."
         )
     (past,), axes = lengths, dict(grown.values())

@@ -7,7 +7,6 @@ from functools import reduce
 from tvm import ir, s_tir, tirx
 
 from schedlib.analysis.edits import in_root_block
-from schedlib.analysis.ir import same
 from schedlib.analysis.tunability import symbols_of
 from schedlib.base import marks
 from schedlib.base.options import Options
@@ -33,7 +32,7 @@ def finish_all(
     body = finished.body
     for sizes, scheduled in reversed(ranges):
         own = hoist_packing(scheduled, ahead)
-        if not same(own.packers, main.packers):
+        if _packed_types(own) != _packed_types(main):
             raise ValueError(f"its schedule for sizes {sizes} packs a constant in another way")
         fresh = s_tir.renew_defs(own.func)
         done = finish(fresh, options, constants)
@@ -45,6 +44,10 @@ def finish_all(
     if original is not None:
         finished = safe_from_overlap(finished, original, options.target)
     return replace(main, func=finished)
+
+
+def _packed_types(hoisted: Hoisted) -> dict[int, tuple[list[int], str]]:
+    return {position: hoisted.packed_type(position) for position in hoisted.packers}
 
 
 def _holds(sizes: SizeRange, func: tirx.PrimFunc) -> ir.Expr:

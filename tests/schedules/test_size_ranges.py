@@ -5,6 +5,8 @@ import json
 import numpy as np
 import pytest
 import tvm
+from onnx.helper import make_node
+from onnx_models import normal, open_model, serves
 from support import HOST, TARGETS, assert_close, check, long_after, matmul, random_array
 from tvm import ir, relax, te, tirx
 
@@ -159,3 +161,10 @@ def test_a_tuned_layer_keeps_its_ranges_and_a_damaged_one_gives_way(tmp_path):
     with pytest.warns(SchedlibWarning, match="no longer replays"):
         row = row_of(schedlib.load_tuning(mod, tmp_path))
     assert (row.origin, row.ranges) == ("tuned", {})
+
+
+@pytest.mark.long
+def test_a_constant_whose_extents_differ_in_width_is_still_shared():
+    node = make_node("ConvTranspose", ["x", "w"], ["y"], strides=[8], pads=[4, 4])
+    model = open_model([node], {"x": ["n", 64, "t"]}, w=normal(64, 32, 16))
+    serves(model, [normal(1, 64, 1)], [normal(2, 64, 9)])

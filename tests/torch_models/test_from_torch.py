@@ -201,7 +201,7 @@ def test_one_error_lists_all_that_is_refused():
         (nn.Dropout(), normal(3), "call eval"),
         (nn.BatchNorm1d(3), normal(2, 3), "Call eval"),
         (Calls(lambda x: x.add_(1)), normal(3), "changes x in place"),
-        (Calls(lambda x: x[x > 0]), normal(3), "index.Tensor"),
+        (Calls(lambda x: x.unique()), normal(3), "unique"),
         (Calls(lambda x: x if x.sum() > 0 else -x), normal(3), "PyTorch cannot export"),
         (nn.ReLU(), None, "needs an example"),
         (3, None, "not int"),

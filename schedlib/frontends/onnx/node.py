@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from tvm import ir, relax, tirx
+from tvm import ir, tirx
 from tvm.relax.frontend.onnx import onnx_frontend
 
 from schedlib.base.errors import SchedlibError
@@ -131,12 +131,7 @@ class Node(Emitter):
             return list(items)
         if not isinstance(count := (self.shape(position) or [1])[0], int):
             raise SchedlibError(f"the length of its input {name!r} must be fixed")
-        # A symbol is never negative, so each size is a difference of two.
-        flat = relax.op.astype(relax.op.reshape(self[position], [count]), "int64")
-        parts = relax.op.nn.relu(relax.op.concat([flat, relax.op.negative(flat)]))
-        symbols = [self.extents.symbol(f"{name}_{i}") for i in range(2 * count)]
-        self.extents.define(symbols, parts)
-        return [symbols[i] - symbols[count + i] for i in range(count)]
+        return self.sizes_in(self[position], count, name)
 
     def is_from_data(self, *positions: int) -> bool:
         return any(self.has(position) and self.known(position) is None for position in positions)

@@ -20,7 +20,7 @@ from tvm.relax.frontend.torch.exported_program_translator import ExportedProgram
 
 from schedlib.base import signature
 from schedlib.base.errors import FAULTS, SchedlibError
-from schedlib.frontends.emitter import dims, has_shape, reason_for
+from schedlib.frontends.emitter import Emitter, dims, has_shape, reason_for
 from schedlib.frontends.extents import Extents, is_size
 from schedlib.frontends.torch import arithmetic, layers, movement, searches  # noqa: F401
 from schedlib.frontends.torch.branches import missed_guards
@@ -34,9 +34,10 @@ _KNOWN = {
     name if "." in name.removeprefix("prims.") else f"{name}.default"
     for name in (*converts, *TVMS_OWN)
 }
-# About types, which are fixed here, or sizes that depend on the data, which are refused.
+# About types, which are fixed here, or that a size is not negative, which each use checks.
 _HINTS = ("_assert_tensor_metadata.default", "sym_constrain_range_for_size.default")
 _CHECK = "_assert_scalar.default"  # a `torch._check` on sizes
+_ITEMS = ("item.default", "_local_scalar_dense.default")
 _SHIFTED = ("aten._log_softmax.default", "aten.logsumexp.default")
 _DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()  # noqa: SIM905
 _MISSING = object()  # a refused operator's result, where it can have no stand-in
@@ -187,6 +188,7 @@ class _Importer(ExportedProgramImporter):
         name, example = _name(node), node.meta.get("val")
         try:
             if isinstance(example, SYMBOLIC):
+                self._read_size(node, example)
                 self._note_size(node, example)
             elif name == _CHECK:
                 holds = (
@@ -213,6 +215,13 @@ class _Importer(ExportedProgramImporter):
         """Each layer of a transformer may compute the same mask again."""
         arguments = fx.node.map_arg((node.args, node.kwargs), lambda n: self._twins.get(n, n))
         return f"{_name(node)}{arguments}"
+
+    def _read_size(self, node: fx.Node, example: Any) -> None:
+        """That of `item`. A symbol is never negative, so it is a difference of two."""
+        if _name(node) in _ITEMS and isinstance(example, torch.SymInt):
+            emit = Emitter(self.block_builder, self._extents, "item")
+            if (value := self._value(node.args[0])) is not _MISSING:
+                self._sizes.define(example, emit.sizes_in(value, 1, "item")[0])
 
     def _note_size(self, node: fx.Node, example: Any) -> None:
         size = self._sizes.of(example)
@@ -266,8 +275,9 @@ class _Importer(ExportedProgramImporter):
         if (dtype := dtype_name(examples[0].dtype)) not in _DTYPES:
             raise SchedlibError(f"a result of {dtype}")
         emitter = self.block_builder, self._extents, name.removeprefix("prims.").partition(".")[0]
+        found = [size for example in examples for size in self._sizes.from_data(example)]
         shapes, promoted = list(map(self._sizes.shape, examples)), _promoted(arguments) or dtype
-        emit = Call(*emitter, shapes, dtype, promoted, self._memo)
+        emit = Call(*emitter, shapes, dtype, promoted, self._memo, found)
         for extent in emit.shape:
             self._extents.assume_at_most(0, extent)
         if all(any(is_size(n, 0) for n in example.shape) for example in examples):
@@ -277,6 +287,8 @@ class _Importer(ExportedProgramImporter):
             results = result if isinstance(result, list) else [result]
         else:
             results = [self.convert_map[name](SimpleNamespace(args=arguments, kwargs=keywords))]
+        if emit.found:
+            raise SchedlibError("a size that depends on the data")
         is_many = isinstance(node.meta["val"], tuple | list)
         checked = [self._checked(emit, *pair) for pair in zip(results, examples, strict=False)]
         return checked if is_many else checked[0]

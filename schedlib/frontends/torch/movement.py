@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from tvm import ir, sym, te, tirx
+from tvm import ir, relax, sym, te, tirx
 from tvm.relax import op
 
 from schedlib.base.errors import SchedlibError
@@ -17,6 +17,7 @@ from schedlib.frontends.operators.indexing import (
     put,
     spans,
 )
+from schedlib.frontends.operators.masks import true_places
 from schedlib.frontends.operators.reductions import of_nothing
 from schedlib.frontends.torch.table import Call, converts
 
@@ -114,8 +115,14 @@ def _cut(emit: Call, x: Any, axis: int, start: Any, size: Any, step: Any = 1) ->
 
 
 @converts("slice.Tensor")
-def _slice(emit: Call, x: Any, axis: int, start: Any, _: Any, step: Any) -> ir.Expr:
+def _slice(emit: Call, x: Any, axis: int, start: Any, end: Any, step: Any) -> ir.Expr:
     axis %= x.ty.ndim
+    if emit.found:  # PyTorch could not tell where its bounds fall.
+        extent = dims(x)[axis]
+        last = expression(_position(extent if end is None else end, extent))
+        span = tirx.min(last, expression(extent)) - _position(start, extent)
+        size = (tirx.max(expression(span), expression(0)) + step - 1) // step
+        emit.extents.define([emit.size_from_data()], op.shape_to_tensor(relax.ShapeExpr([size])))
     return _cut(emit, x, axis, _position(start, dims(x)[axis]), emit.shape[axis], step)
 
 
@@ -215,16 +222,50 @@ def _index_select(emit: Call, x: Any, axis: int, indices: Any) -> ir.Expr:
     return emit.reshape(op.take(emit.reshape(x, dims(x) or [1]), indices, axis))
 
 
-def _by_axis(indices: list[Any]) -> dict[int, ir.Expr]:
-    given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    if any(type_of(index) in ("bool", "uint8") for index in given.values()):
-        raise SchedlibError("a mask as an index")
-    return given
+def _by_axis(emit: Call, x: Any, indices: list[Any]) -> dict[int, ir.Expr]:
+    """A mask stands for the places of its true elements, along as many axes as it has."""
+    spread: list[Any] = []
+    for index in indices:
+        if index is None or type_of(index) not in ("bool", "uint8"):
+            spread.append(index)
+            continue
+        if not index.ty.ndim:
+            raise SchedlibError("a mask of no dimensions")
+        for own, extent in zip(dims(index), dims(x)[len(spread) :], strict=False):
+            emit.extents.assume_equal(own, extent)
+        spread += true_places(emit, index, emit.size_from_data())
+    return {axis: index for axis, index in enumerate(spread) if index is not None}
+
+
+@converts("nonzero")
+def _nonzero(emit: Call, x: Any) -> ir.Expr:
+    if not x.ty.ndim:
+        raise SchedlibError("a tensor of no dimensions")
+    columns = true_places(emit, x, emit.size_from_data())
+    return op.concat([op.expand_dims(column, 1) for column in columns], 1)
+
+
+@converts("masked_select")
+def _masked_select(emit: Call, x: Any, mask: Any) -> ir.Expr:
+    shape = emit.extents.broadcast([dims(x), dims(mask), [1]])
+    return _index(emit, emit.broadcast(x, shape), [emit.broadcast(mask, shape)])
+
+
+@converts("repeat")
+def _repeat(emit: Call, x: Any, counts: list[Any]) -> ir.Expr:
+    if is_fixed(counts):
+        return op.tile(x, counts)
+    x = emit.reshape(x, [1] * (len(counts) - x.ty.ndim) + dims(x))
+
+    def element(at: list[Any], x: Any) -> Any:
+        return x(*(i % tirx.max(n, expression(1)) for i, n in zip(at, x.shape, strict=True)))
+
+    return emit.compute(emit.shape, element, x)
 
 
 @converts("index.Tensor _unsafe_index.Tensor")
 def _index(emit: Call, x: Any, indices: list[Any]) -> ir.Expr:
-    return look_up(emit, x, _by_axis(indices), emit.shape)
+    return look_up(emit, x, _by_axis(emit, x, indices), emit.shape)
 
 
 @converts("index_put _unsafe_index_put")
@@ -236,9 +277,13 @@ def _index_put(emit: Call, x: Any, indices: list[Any], values: Any, accumulate: 
         value = emit.tensor(emit.reshape(values, []))
         plus = op.logical_or if emit.dtype == "bool" else op.add
         return op.where(mask, plus(x, value) if accumulate else value, x)
-    shape = looked_up_shape(emit, x, given := _by_axis(indices))
+    shape = looked_up_shape(emit, x, given := _by_axis(emit, x, indices))
     values = emit.reshape(values, dims(values)[max(values.ty.ndim - len(shape), 0) :])
-    values = emit.broadcast(emit.tensor(values), shape)
+    tail = zip(dims(values), shape[len(shape) - values.ty.ndim :], strict=True)
+    fitted = [own if is_one(own) else extent for own, extent in tail]
+    for own, extent in zip(dims(values), fitted, strict=True):
+        emit.extents.assume_equal(own, extent)
+    values = emit.broadcast(emit.reshape(emit.tensor(values), fitted), shape)
     return put(emit, x, given, values, "add" if accumulate else "update")
 
 

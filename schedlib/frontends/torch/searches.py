@@ -6,9 +6,10 @@ from tvm import ir, te, tirx
 from tvm.relax import op
 
 from schedlib.base.errors import SchedlibError
-from schedlib.frontends.emitter import dims, replaced, type_of
+from schedlib.frontends.emitter import dims, type_of
 from schedlib.frontends.extents import product
-from schedlib.frontends.operators.indexing import cut, take
+from schedlib.frontends.operators.indexing import take
+from schedlib.frontends.operators.reductions import in_order, ranks
 from schedlib.frontends.torch.table import Call, converts
 
 
@@ -16,18 +17,13 @@ from schedlib.frontends.torch.table import Call, converts
 def _sort(emit: Call, x: Any, dim: int, descending: bool, **_: Any) -> list[ir.Expr]:
     if not x.ty.ndim:
         return [x, emit.tensor(0, "int64")]
-    order = emit(op.argsort(x, dim, descending, dtype="int64"))
-    return [emit(op.gather_elements(x, order, axis=dim)), order]
+    return in_order(emit, x, dim, descending)
 
 
 def _ranks(emit: Call, x: Any, dim: int, descending: bool, first: Any, count: Any) -> list[ir.Expr]:
     """Some of the sorted values, and their places."""
     x = emit.reshape(x, dims(x) or [1])
-    axis = dim % x.ty.ndim
-    emit.extents.assume_at_most(0, first)
-    emit.extents.assume_at_most(first + count, dims(x)[axis])
-    shape, ordered = replaced(dims(x), axis, count), _sort(emit, x, axis, descending)
-    return [emit.reshape(cut(emit, each, shape, {axis: (first, 1)})) for each in ordered]
+    return [*map(emit.reshape, ranks(emit, x, dim % x.ty.ndim, descending, first, count))]
 
 
 @converts("topk")

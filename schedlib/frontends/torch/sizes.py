@@ -8,6 +8,7 @@ from typing import Any
 import sympy
 import torch
 from torch.export import ExportedProgram
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 from tvm import ir, tirx
 
 from schedlib.base.errors import SchedlibError
@@ -19,6 +20,10 @@ _AXIS_NAMES = ("batch", "length")
 
 def _real(value: ir.Expr) -> ir.Expr:
     return value.astype("float64")
+
+
+def _is_from_data(symbol: sympy.Symbol) -> bool:
+    return bool(symbol_is_type(symbol, SymT.UNBACKED_INT))
 
 
 def _folding(combine: Callable[..., ir.Expr]) -> Callable[..., ir.Expr]:
@@ -141,6 +146,17 @@ class Sizes:
 
     def shape(self, tensor: torch.Tensor) -> list[Any]:
         return [self.of(size) for size in tensor.shape]
+
+    def from_data(self, value: Any) -> list[ir.Var]:
+        """A variable for each symbol that a result is the first to have."""
+        sizes = value.shape if isinstance(value, torch.Tensor) else [value]
+        symbols = [s for n in sizes if isinstance(n, SYMBOLIC) for s in n.node.expr.free_symbols]
+        new = [s for s in dict.fromkeys(symbols) if _is_from_data(s) and s not in self._variables]
+        self._variables |= {symbol: self._extents.symbol("count") for symbol in new}
+        return [self._variables[symbol] for symbol in new]
+
+    def define(self, value: torch.SymInt, size: ir.Expr) -> None:
+        self._variables.setdefault(value.node.expr, size)
 
     def knows(self, tensor: torch.Tensor) -> bool:
         """Whether its shape follows from those of the inputs."""

@@ -17,7 +17,7 @@ converts = Table()
 # TVM's converters that honour every argument. We use no other, since the rest each ignore one,
 # assume a type, or stand in zeros for what they do not compute.
 TVMS_OWN = """
-    permute flip repeat gelu
+    permute flip gelu
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d
     _adaptive_avg_pool3d
 """.split()  # noqa: SIM905
@@ -39,6 +39,7 @@ class Call(Emitter):
     dtype: str
     operands_dtype: str  # what its first two arguments are promoted to
     memo: dict[Any, Any]  # shared by all nodes
+    found: list[ir.Var]  # symbols in those shapes that depend on data, which it must define
 
     @property
     def shape(self) -> list[Any]:
@@ -47,6 +48,9 @@ class Call(Emitter):
     def __call__(self, value: ir.Expr) -> ir.Expr:
         """It is bound at once. The order of bindings is that of a fused function's stages."""
         return value if isinstance(value, ir.Var | ir.Constant) else self.builder.emit(value)
+
+    def size_from_data(self) -> ir.Var:
+        return self.found.pop() if self.found else self.extents.symbol("count")
 
     def tensor(self, value: Any, dtype: str | None = None) -> ir.Expr:
         """A tensor, a number or a size, as a tensor of the result's type or another."""
