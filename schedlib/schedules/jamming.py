@@ -205,17 +205,16 @@ class Jammer:
         """A whole tile, or the last."""
         w, extent = self.w, direction.axis.extent
         size, left = static(extent), extent - tile.first
-        rest = left if size is None else max(size, 0) % tile.width
-        for _ in w.only_if(
-            left >= tile.width if size is None or (rest < size and rest) else not rest
-        ):
+        is_whole, is_last = left >= tile.width, left < tile.width
+        if size is not None and (size % tile.width == 0 or size < tile.width):
+            is_last = size > 0 and size % tile.width > 0
+            is_whole = not is_last
+        for _ in w.only_if(is_whole):
             self.write(nest, tile)
-        for _ in w.only_if(
-            left < tile.width if size is None or (rest < size and rest) else bool(rest)
-        ):
+        for _ in w.only_if(is_last):
             if size is not None:
-                self.write(nest, replace(tile, count=rest))
-            elif direction.staged:
+                self.write(nest, replace(tile, count=size % tile.width))
+            elif direction.staged:  # Only a tile of a known size can be transposed.
                 with w.loop(left) as slot:
                     self.write(nest.with_body(tile.at(nest.body, slot)))
             else:

@@ -104,6 +104,18 @@ def test_a_mask_becomes_bounds_unless_rows_are_only_padded(is_padded):
     check(mod, [a, b, lengths], np.float64(a * (np.arange(50) < lengths[:, None])) @ b)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("rows", [9, 10])
+@pytest.mark.parametrize("compare", [np.less, np.less_equal, np.greater, np.greater_equal])
+def test_a_sum_on_either_side_of_its_own_place(compare, rows):
+    x, k = te.placeholder((9, 20)), te.reduce_axis((0, 9))
+    node = {np.less: tirx.LT, np.less_equal: tirx.LE, np.greater: tirx.GT}.get(compare, tirx.GE)
+    y = te.compute((rows, 20), lambda i, j: te.sum(tirx.Select(node(k.var, i), x[k, j], 0.0), k))
+    mod, data = scheduled(te.create_prim_func([x, y]), "reduction"), random_array(RNG, (9, 20))
+    assert ("variant" not in schedlib.explain(mod)[0].knobs) == (rows == 9 or compare is np.less)
+    check(mod, [data], compare(np.arange(9), np.arange(rows)[:, None]) @ np.float64(data))
+
+
 def test_the_stages_around_a_scan_are_scheduled():
     x, w = te.placeholder((30, 20)), te.placeholder((20, 20))
     func = te.create_prim_func([x, w, topi.matmul(topi.cumsum(topi.matmul(x, w), 0), w)])

@@ -7,7 +7,7 @@ from typing import Any
 from tvm import tirx
 
 from schedlib.analysis.dependence import recurs
-from schedlib.analysis.edits import move_accesses, sequence, stored, substitute
+from schedlib.analysis.edits import sequence, stored, substitute
 from schedlib.analysis.effects import has_costly_call
 from schedlib.analysis.ir import ceil_div, find, static, variables
 from schedlib.analysis.masks import MaskedSum, is_masked, margin
@@ -46,35 +46,8 @@ class Scan(NestRule):
         found = MaskedSum.of(nest)
         if found is None or len(found.reduced) != 1 or len(found.conditions) != 1:
             return nest
-        (summed,), (condition,) = found.reduced, found.conditions
-        room = None if isinstance(condition, tirx.EQ) else margin(condition)
-        for loop in found.spatial if room else ():
-            var, gap = loop.loop_var, Polynomial.of(loop.loop_var) - Polynomial.of(summed.loop_var)
-            spare = (Polynomial.of(loop.extent) - Polynomial.of(summed.extent)).number
-            forward, backward = (room - gap).number, (room + gap).number  # type: ignore[operator]
-            is_whole = (forward, spare) in ((0, 0), (-1, 0), (-1, 1)) or (
-                backward in (0, -1) and spare == 0
-            )
-            if not is_whole or var in variables([found.term, found.start.value]):
-                continue
-            total = temporary(found.total.source)[()]
-            is_last = var < summed.extent if spare else True
-            add = substitute(found.step([], total), {summed.loop_var: var})
-            steps = [
-                add if is_last is True else tirx.IfThenElse(is_last, add, None),
-                stored(found.total, total),
-            ]
-            steps = steps if 0 in (forward, backward) else steps[::-1]
-            step = substitute(
-                sequence(steps), {} if backward is None else {var: loop.extent - 1 - var}
-            )
-            # The total is private to each point of the other axes.
-            others = [other for other in found.spatial if other is not loop]
-            own = temporary(total.source, [other.extent for other in others])
-            body = sequence([stored(total, found.start.value), inside([loop], step)])
-            body = move_accesses(body, {total.source: lambda: (own, [f.loop_var for f in others])})  # noqa: B023
-            return found.in_place_of(nest, inside(others, body), own)
-        return nest
+        totals = (_running_total(nest, found, loop) for loop in found.spatial)
+        return next(filter(None, totals), nest)
 
     def layout(self, **shared: Any) -> Layout:
         if self.direction and not self.direction.staged and self.blocking:
@@ -129,3 +102,29 @@ class Scan(NestRule):
     @knob(bool)
     def prefetch(self) -> bool:
         return self.width > self.vectors * self.lanes
+
+
+def _running_total(nest: Nest, found: MaskedSum, loop: tirx.For) -> Nest | None:
+    (summed,), (condition,), var = found.reduced, found.conditions, loop.loop_var
+    room = None if isinstance(condition, tirx.EQ) else margin(condition)
+    if room is None or var in variables([found.term, found.start.value]):
+        return None
+    # Each is 0 if the sum includes its own place, and -1 if it stops short of it.
+    gap = Polynomial.of(var) - Polynomial.of(summed.loop_var)
+    forward, backward = (room - gap).number, (room + gap).number
+    extra = (Polynomial.of(loop.extent) - Polynomial.of(summed.extent)).number
+    has_grand_total = (forward, extra) == (-1, 1)
+    if not has_grand_total and not (extra == 0 and {forward, backward} & {0, -1}):
+        return None
+
+    others = [other for other in found.spatial if other is not loop]
+    totals = temporary(found.total.source, [other.extent for other in others])
+    total = tirx.BufferLoad(totals, [other.loop_var for other in others])
+    add = substitute(found.step([], total), {summed.loop_var: var})
+    add = tirx.IfThenElse(var < summed.extent, add, None) if has_grand_total else add
+    keep = stored(found.total, total)
+    step = sequence([add, keep] if 0 in (forward, backward) else [keep, add])
+    if backward is not None:
+        step = substitute(step, {var: loop.extent - 1 - var})
+    body = sequence([stored(total, found.start.value), inside([loop], step)])
+    return found.in_place_of(nest, inside(others, body), totals)
