@@ -99,7 +99,7 @@ HEAVY_STEPS = {
 def _is_admitted(program, x):
     try:
         program.module()(x)
-    except (AssertionError, RuntimeError):
+    except (AssertionError, RuntimeError, ZeroDivisionError):
         return False
     return min(x.shape) > 1
 
@@ -142,7 +142,8 @@ def outcome(seed):
                 return "refused", f"{names} at {shape}: {error}"
             continue
         try:
-            with torch.backends.mkldnn.flags(enabled=False):  # Its GELU of infinity is NaN.
+            # The first's GELU of infinity is NaN, and the second's convolution spreads one.
+            with torch.backends.mkldnn.flags(enabled=False), torch.backends.nnpack.flags(False):
                 want = function(x).numpy()
         except (RuntimeError, IndexError):
             continue
