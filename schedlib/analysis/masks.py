@@ -18,7 +18,7 @@ from schedlib.analysis.ir import (
 )
 from schedlib.analysis.nests import Nest, inside, stores_in_loops, written
 from schedlib.analysis.polynomials import ONE, Polynomial, widened
-from schedlib.analysis.reducers import split_updates
+from schedlib.analysis.reducers import is_own, split_updates
 from schedlib.analysis.stages import Stage
 
 
@@ -82,11 +82,17 @@ def margin(condition: ir.Expr) -> Polynomial | None:
 
 
 def _masked_term(step: tirx.Stmt) -> tuple[ir.Expr, list[ir.Expr]] | None:
-    parts = split_updates(step) if isinstance(step, tirx.BufferStore) else None
+    if not isinstance(step, tirx.BufferStore):
+        return None
+    conditions: list[ir.Expr] = []
+    if (choice := branches(step.value)) and is_own(choice[2], step):  # The sum stays as it was.
+        if step.buffer in variables(choice[0]):
+            return None
+        step, conditions = stored(element_of(step), choice[1]), conjuncts(choice[0])
+    parts = split_updates(step)
     if not parts or parts[0][0] is not tirx.Add:
         return None
     term = parts[0][1]
-    conditions: list[ir.Expr] = []
     while (choice := branches(term)) and _is_zero(choice[2]):
         term, conditions = choice[1], conditions + conjuncts(choice[0])
     return (term, conditions) if conditions else None

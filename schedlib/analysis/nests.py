@@ -57,7 +57,9 @@ def read_nest(stmt: tirx.Stmt, func: tirx.PrimFunc, scratch: Sequence[ir.Var] = 
     ranges = Ranges(variables([p.ty.shape for p in func.params if tirx.is_buffer_var(p)]))
     plain = sequence([*map(tirx.AllocBuffer, scratch), _without_blocks(_started(stmt))])
     plain = _counted_from_zero(_without_names(plain, written(plain)))
-    plain = _apart(rewrite(plain, (ir.TensorLoad, tirx.BufferStore, *COMPARISONS), _wide), ranges)
+    plain = _apart(
+        rewrite(plain, (ir.TensorLoad, tirx.BufferStore, tirx.Cast, *COMPARISONS), _wide), ranges
+    )
     own = {allocation.buffer for allocation in find(plain, tirx.AllocBuffer)}
     found: list[ir.Var] = []
     body = _privatized(rewrite(plain, tirx.IfThenElse, lambda b: _as_one_store(b, own)), (), found)
@@ -190,7 +192,8 @@ def _started(stmt: tirx.Stmt) -> tirx.Stmt:
         first = inside(kept, substitute(block.init, names))
         places = [store.indices for store in find(substitute(block.init, names), tirx.BufferStore)]
         is_plain = len(summed) == len(_summed(realize)) and static(realize.predicate) == 1
-        is_own = all({f.loop_var for f in kept} <= set(place) for place in places)
+        moving = {loop.loop_var for loop in kept if static(loop.extent) != 1}
+        is_own = all(moving <= set(place) for place in places)
         if not (is_plain and is_own and outermost.loop_var in summed) or variables(first) & summed:
             return outermost
         steps = s_tir.SBlock(
@@ -289,6 +292,9 @@ def _counted_from_zero(stmt: tirx.Stmt) -> tirx.Stmt:
 
 
 def _wide(node: Any) -> Any:
+    if isinstance(node, tirx.Cast):
+        is_widening = (dtype_of(node.value), dtype_of(node)) == ("int32", "int64")
+        return widened(node.value) if is_widening and not find(node, ir.TensorLoad) else node
     if isinstance(node, COMPARISONS):
         return type(node)(widened(node.a), widened(node.b)) if dtype_of(node.a) == "int32" else node
     indices = [Polynomial.of(widened(index)).expression() for index in node.indices]

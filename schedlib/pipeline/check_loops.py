@@ -9,7 +9,7 @@ from tvm import ir, tirx
 
 from schedlib.analysis.edits import constant_like, rewrite, sequence, stored, substitute
 from schedlib.analysis.effects import may_trap
-from schedlib.analysis.ir import conjuncts, find, perfect_nest, same, static, variables
+from schedlib.analysis.ir import conjuncts, dtype_of, find, perfect_nest, same, static, variables
 from schedlib.analysis.loops import registers
 from schedlib.analysis.polynomials import Polynomial, widened
 
@@ -42,8 +42,7 @@ def _at_its_ends(loop: tirx.For) -> tirx.Stmt:
     for bound in conjuncts(assertion.condition):
         if not isinstance(bound, tirx.GE | tirx.LT) or loop.loop_var in variables(bound.b):
             return loop
-        index = bound.a.value if isinstance(bound.a, tirx.Cast) else bound.a
-        if not _moves_by_one(index, loop.loop_var) or loop.step is not None:
+        if not _moves_by_one(bound.a, loop.loop_var) or loop.step is not None:
             return loop
     ends = (loop.min, loop.min + loop.extent - 1)
     both = tirx.And(*(substitute(assertion.condition, {loop.loop_var: end}) for end in ends))
@@ -54,8 +53,12 @@ def _at_its_ends(loop: tirx.For) -> tirx.Stmt:
 
 def _moves_by_one(index: ir.Expr, var: ir.Var) -> bool:
     counter = ir.Var("counter", "int64")
-    index = widened(substitute(index, {var: counter.astype(var.ty.dtype)}))
-    stride = Polynomial.of(index).stride(counter)
+    index = rewrite(
+        index, tirx.Cast, lambda cast: counter if same(cast, var.astype("int64")) else cast
+    )
+    if var in variables(index) and dtype_of(var) != "int64":
+        return False
+    stride = Polynomial.of(substitute(index, {var: counter})).stride(counter)
     return stride is not None and stride.number in (1, -1)
 
 

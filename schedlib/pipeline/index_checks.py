@@ -23,6 +23,7 @@ from schedlib.analysis.ir import (
     variables,
     written_parameters,
 )
+from schedlib.analysis.polynomials import widened
 from schedlib.finishing.lowering import to_plain_loops
 from schedlib.pipeline.check_loops import quickened
 
@@ -144,7 +145,8 @@ class _Slicer:
             return
         for index, extent in zip(access.indices, _buffer_of(access).ty.shape, strict=True):
             if cause := self._doubt(index, extent):
-                index, extent = index.astype("int64"), extent.astype("int64")
+                # In int32 it could wrap into range, where a kernel that counts in int64 would not.
+                index, extent = widened(index), extent.astype("int64")
                 yield tirx.And(index >= 0, index < extent), "IndexError", cause
 
     def _doubt(self, index: ir.Expr, extent: ir.Expr) -> str | None:

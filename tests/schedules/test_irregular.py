@@ -175,6 +175,16 @@ def test_a_compiled_library_checks_its_indices(case, position):
             run(kernel, inputs, [(wanted.shape, "float32")])
 
 
+def test_an_index_that_wraps_into_range_is_refused():
+    @T.prim_func(s_tir=True)
+    def main(index: T.Buffer((3,), "int32"), out: T.Buffer((256,))):
+        for e, d in T.grid(3, 64):
+            out[index[e] * 64 + d] = T.float32(1)
+
+    with pytest.raises(IndexError, match="out of range"):
+        run(schedlib.compile(main)["main"], [np.int32([0, 2**26, 1])], [((256,), "float32")])
+
+
 def test_an_index_that_no_row_uses_may_be_anything():
     func, (table, index, offsets), wanted = embedding_bag()
     offsets[-1], index[-1] = len(index) - 1, -1

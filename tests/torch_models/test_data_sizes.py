@@ -80,6 +80,4 @@ def test_a_fixed_cache_whose_lengths_were_exported_apart():
     mod = schedlib.from_torch(Calls(layers), (tensors,), dynamic_shapes=shapes)
     model = schedlib.load(schedlib.compile(schedlib.with_fixed_cache(mod, 12)))
     padded = [torch.nn.functional.pad(cache, (0, 0, 0, 7)) for cache in caches]
-    np.testing.assert_allclose(
-        model(x, *padded, np.array([5]))[0], layers(tensors)[0], 1e-4, 1e-5
-    )
+    np.testing.assert_allclose(model(x, *padded, np.array([5]))[0], layers(tensors)[0], 1e-4, 1e-5)
