@@ -21,7 +21,7 @@ from schedlib.base import marks
 
 Extents = dict[ir.Var, int | None]
 Rooms = tuple[ir.Expr, ...]  # those that the code around has already branched on
-_FEW_ROWS = 6
+_FEW_ROWS = 8
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from schedlib.analysis.stages import Access, Axis, guessed_volume
 from schedlib.kernels.dense.rule import RegisterTiles
 
 _PREFETCHED = 0.3  # of the wait for a panel is left
+_PACING = 1.15  # With so few strips, the tests that pace the requests cost this, on Zen 5.
 
 
 def cycles_at(rule: RegisterTiles, size_of: Callable[[Axis], int]) -> float:
@@ -38,6 +39,8 @@ def cycles_at(rule: RegisterTiles, size_of: Callable[[Axis], int]) -> float:
         is_paced = volume(view.outer_rows) * rows > tile_m or view.stage.is_static
         wait = _PREFETCHED if rule.blocks.prefetch and is_paced else 1
         total += wait * fetched / chip.cache_bandwidth
+    if rule.blocks.prefetch and not view.stage.is_static and steps <= 2:
+        total *= _PACING
     total += sum(map(packing, model.variant.packable))
     if not rule.parallel:
         return total

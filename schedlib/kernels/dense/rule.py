@@ -127,7 +127,10 @@ class RegisterTiles(CpuRule[Contraction]):
 
     @knob(bool, interest=0.3)
     def prefetch(self) -> bool:
-        return sum(panel.guessed_bytes for panel in self.constant_panels) > _COLD_BYTES
+        """A short, open input has too few strips to spread the requests over."""
+        view, is_cold = self.model.view, sum(p.guessed_bytes for p in self.constant_panels) > _COLD_BYTES
+        rows = guessed_volume(view.outer_rows) * view.rows
+        return is_cold and (view.stage.is_static or rows > 2 * self.tile[0])
 
     # Blocks for the cache and the threads.
 
@@ -311,7 +314,8 @@ def _tiles(model: TileModel, tile_n: int | None = None) -> list[tuple[int, int]]
         return [shape for shape in shapes if tile_n in (None, shape[1])] or [(1, tile_n or step)]
     widths = {_fit_columns(model, step * n) for n in range(1, _MAX_TILE_VECTORS + 1)}
     # With an unknown count of rows, a tile of each lesser height is compiled too.
-    tallest = _MAX_TILE_ROWS if view.row is None or view.row.is_static else 6
+    is_open = view.row is not None and not view.row.is_static
+    tallest = (8 if model.cpu.vector_bytes == 64 else 6) if is_open else _MAX_TILE_ROWS
     pair = model.variant.kernel.rows
     heights = range(pair, min(view.rows, tallest) + 1, pair)
     tiles = product(heights, [tile_n] if tile_n else sorted(widths, reverse=True))
