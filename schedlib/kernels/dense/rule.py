@@ -128,7 +128,10 @@ class RegisterTiles(CpuRule[Contraction]):
     @knob(bool, interest=0.3)
     def prefetch(self) -> bool:
         """A short, open input has too few strips to spread the requests over."""
-        view, is_cold = self.model.view, sum(p.guessed_bytes for p in self.constant_panels) > _COLD_BYTES
+        view, is_cold = (
+            self.model.view,
+            sum(p.guessed_bytes for p in self.constant_panels) > _COLD_BYTES,
+        )
         rows = guessed_volume(view.outer_rows) * view.rows
         return is_cold and (view.stage.is_static or rows > 2 * self.tile[0])
 

@@ -14,22 +14,26 @@ a transform.
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from tvm import tirx
+from tvm import ir, tirx
 
 from schedlib.analysis.edits import prefetch, substitute
-from schedlib.analysis.ir import ceil_div
+from schedlib.analysis.ir import ceil_div, find, variables
 from schedlib.kernels.winograd.match import Winograd
 from schedlib.kernels.winograd.transforms import Line, Namer
-from schedlib.schedules.writing import Writer
+from schedlib.schedules.writing import Writer, wide
 from schedlib.schedules.written import Tiling
 from schedlib.target.cpu import FLOAT_BYTES
+from schedlib.target.microarchitectures import LINE_BYTES
+
+_LINE_FLOATS = LINE_BYTES // FLOAT_BYTES
 
 
 class WinogradTiling(Tiling, frozen=True):
     block_tiles: int  # a multiple of `tile_m`
     blocks_across: int = 1  # of the output channels. It divides their vectors.
     shares: int = 1  # tasks that those are dealt to, each of which makes its own V
-    prefetch: bool = False
+    prefetch_weights: bool = False
+    prefetch_pixels: bool = False
 
 
 def write_winograd(w: Writer, view: Winograd, tiling: WinogradTiling) -> None:
@@ -54,6 +58,27 @@ def write_winograd(w: Writer, view: Winograd, tiling: WinogradTiling) -> None:
             for a, b, value in _both_ways(w, transform.to_v, patch):
                 w.store(v[a * side + b, t * view.ins + c], value)
 
+    def fetch_pixels(place: Any, strip: Any) -> None:
+        """The transforms would wait for memory, which is idle during the products.
+
+        At every few places, a strip asks for one pixel of each of its tiles: in the next block's
+        image, whose first two rows are old, and in this block's output.
+        """
+        every, tile = transform.places // transform.tile**2, transform.tile
+        image, output = _streams(view, view.pixel), _streams(view, view.output)
+        with w.when(tirx.all(place % every == 0, place < every * tile**2)):
+            y, x = place // every // tile, place // every % tile
+            for loads, ahead, skipped, depth in (
+                (image, 1, 2, view.ins),
+                (output, 0, 0, view.shape[3]),
+            ):
+                with w.loop(tiling.tile_m) as r:
+                    n, top, left = corner((block + ahead) * size + strip * tiling.tile_m + r)
+                    with w.loop(ceil_div(depth, _LINE_FLOATS)) as line:
+                        for load in loads:
+                            element = at(load, n, top + skipped + y, left + x, line * _LINE_FLOATS)
+                            w.add(prefetch(tirx.address_of(element), 0))
+
     def multiply(place: Any, strips: Any, start: Any, first: Any, vectors: int) -> None:
         a, b, left = place // side, place % side, first * w.lanes
 
@@ -62,20 +87,22 @@ def write_winograd(w: Writer, view: Winograd, tiling: WinogradTiling) -> None:
                 transform.weight_at(a, b, k, start + left + vector * w.lanes + lane)
             ]
 
-        def fetch(k: Any) -> None:
+        def fetch_weights(k: Any) -> None:
             """Each strip asks for a line of the same step of the next place."""
-            column = start + left + strip * transform.columns % (vectors * w.lanes)
+            column = start + left + strip * _LINE_FLOATS % (vectors * w.lanes)
             line = tirx.address_of(view.weights[transform.weight_at(a, b, k, column)])
             w.add(prefetch(line, view.ins * view.shape[3] * FLOAT_BYTES))
 
         with w.loop(strips) as strip:
             top = strip * tiling.tile_m
+            for _ in w.only_if(wide(start + left) == 0 if tiling.prefetch_pixels else False):
+                fetch_pixels(place, strip)
             w.multiply(
                 (tiling.tile_m, vectors, view.ins),
                 lambda r, k: v[place, (top + r) * view.ins + k],
                 weight,
                 lambda r, o: m[place, (top + r) * outs + left + o],
-                each_step=fetch if tiling.prefetch else None,
+                each_step=fetch_weights if tiling.prefetch_weights else None,
             )
 
     def write_tile(start: Any, t: Any, n: Any, top: Any, left: Any) -> None:
@@ -104,6 +131,16 @@ def write_winograd(w: Writer, view: Winograd, tiling: WinogradTiling) -> None:
                     multiply(place, strips, start, first, vectors)
             with w.loop(count) as t:
                 write_tile(start, t, *corner(block * size + t))
+
+
+def _streams(view: Winograd, code: Any) -> list[ir.TensorLoad]:
+    """What it touches anew at each pixel, at an address that takes no load to work out."""
+    stores = [tirx.BufferLoad(s.buffer, s.indices) for s in find(code, tirx.BufferStore)]
+    return [
+        access
+        for access in (*find(code, ir.TensorLoad), *stores)
+        if view.place[2] in variables(access.indices) and not find(access.indices, ir.TensorLoad)
+    ]
 
 
 def _both_ways(

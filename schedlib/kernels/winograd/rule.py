@@ -1,5 +1,6 @@
 """The rule for a convolution in Winograd's form, a block of tiles at a time."""
 
+import math
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +15,7 @@ from schedlib.schedules.partition import Partition, parts_within
 from schedlib.schedules.program import Program
 from schedlib.schedules.rule import Sizes, knob, switch
 from schedlib.schedules.written import WrittenNest
-from schedlib.target.cpu import FLOAT_BYTES, cpu_of
+from schedlib.target.cpu import FLOAT_BYTES, Cpu, cpu_of
 
 _L2_SHARE = 0.25  # for a block's V and M
 _WEIGHTS_STRIPS = 0.5  # A block's first pass over the weights takes as long as so many strips.
@@ -31,8 +32,10 @@ class WinogradBlocks(WrittenNest[Winograd]):
     def match(cls, program: Program, stage: Stage) -> Winograd:
         view = super().match(program, stage)
         cpu = cpu_of(program.target)
-        if view.transform is SMALL and not fits_in_blocks(view.shape, view.ins, cpu):
-            raise DoesNotFit("its weights are large, or its tiles few")
+        if view.transform is SMALL and not (
+            fits_in_blocks(view.shape, view.ins, cpu) or _gives_each_thread_a_panel(view, cpu)
+        ):
+            raise DoesNotFit("it has too few tiles and whole vectors of channels for the threads")
         return view
 
     def can_use(self, kernel: MicroKernel) -> bool:
@@ -46,7 +49,8 @@ class WinogradBlocks(WrittenNest[Winograd]):
             block_tiles=tiles,
             blocks_across=self.blocks_across,
             shares=self._shares(ceil_div(self.view.tiles, tiles)),
-            prefetch=not self.are_weights_small and self.prefetch,
+            prefetch_weights=not self.are_weights_small and self.prefetch,
+            prefetch_pixels=self.is_image_large and self.prefetch,
             **shared,
         )
 
@@ -56,7 +60,7 @@ class WinogradBlocks(WrittenNest[Winograd]):
     def tile_m(self) -> Sizes:
         """The last strip is filled up, which counts where there are few."""
         tallest, heights = self.tallest_tile
-        if self.kernel.shapes or self.view.transform is SMALL:
+        if self.kernel.shapes or (self.view.transform is SMALL and self.are_weights_small):
             return tallest, heights
         options = range(tallest, (tallest + 1) // 2, -1) or [tallest]
         return min(options, key=lambda m: ceil_div(self.view.tiles, m) * (m + 1)), heights
@@ -86,6 +90,11 @@ class WinogradBlocks(WrittenNest[Winograd]):
         return size <= self.cpu.chip.l2_bytes
 
     @cached_property
+    def is_image_large(self) -> bool:
+        size = math.prod(self.view.shape[:3]) * (self.view.ins + self.channels) * FLOAT_BYTES
+        return size > self.cpu.chip.l2_bytes * self.cpu.cores
+
+    @cached_property
     def blocks_across(self) -> int:
         """With large weights, M is kept for one panel at a time, so that more tiles fit."""
         panels, rest = divmod(self.channels, self.vectors * self.lanes)
@@ -108,3 +117,11 @@ class WinogradBlocks(WrittenNest[Winograd]):
             * self.channels
             / self.lanes
         )
+
+
+def _gives_each_thread_a_panel(view: Winograd, cpu: Cpu) -> bool:
+    """Then large weights are shared out, or read by enough tiles to hide the wait for them."""
+    panels, rest = divmod(view.shape[3], 4 * cpu.lanes())
+    is_large = view.transform.places * view.ins * view.shape[3] * FLOAT_BYTES > cpu.chip.l2_bytes
+    tasks = panels * ceil_div(view.tiles, _TILES_TO_HIDE_WEIGHTS)
+    return is_large and not rest and tasks >= cpu.cores
