@@ -106,11 +106,11 @@ def stored(element: ir.TensorLoad, value: ir.Expr) -> tirx.BufferStore:
     return tirx.BufferStore(element.source, value, element.indices)
 
 
-def prefetch(address: ir.Expr, offset: Any) -> tirx.Stmt:
-    """Into L2, from so many bytes on. It never faults, so it may look past a buffer's end."""
-    reading, into_l2, data = 0, 2, 1
+def prefetch(address: ir.Expr, offset: Any, cache_level: int = 2) -> tirx.Stmt:
+    """From so many bytes on. It never faults, so it may look past a buffer's end."""
+    reading, locality, data = 0, 4 - cache_level, 1
     ahead = tirx.handle_add_byte_offset(address, offset)
-    call = tirx.call_llvm_intrin("void", "llvm.prefetch", ahead, reading, into_l2, data)
+    call = tirx.call_llvm_intrin("void", "llvm.prefetch", ahead, reading, locality, data)
     return tirx.Evaluate(call)
 
 

@@ -20,7 +20,7 @@ import msgspec
 from tvm import ir, tirx
 
 from schedlib.analysis.dependence import Free, free_axes, is_independent, plain_dimension
-from schedlib.analysis.edits import move_accesses, rewrite, sequence, stored, substitute
+from schedlib.analysis.edits import move_accesses, prefetch, rewrite, sequence, stored, substitute
 from schedlib.analysis.effects import branches, may_trap, unconditional_loads
 from schedlib.analysis.ir import (
     bytes_of,
@@ -54,7 +54,6 @@ _OPEN_STRIP = 4096  # elements of an elementwise task, if their number is known 
 _WORTH_WAKING = 2**18  # steps, of a nest that would wake the threads again and again
 _LIGHT = 8  # A store that runs this many times less than another does not choose the vectors.
 _STACK_BYTES = 8192
-_READ, _INTO_L1, _DATA = 0, 3, 1
 
 
 class Layout(msgspec.Struct, frozen=True, kw_only=True):
@@ -301,9 +300,7 @@ class Jammer:
                 start = tirx.address_of(row.source[tuple(rewrite(later, ir.TensorLoad, clamped))])
                 size = tile.count if isinstance(tile.count, int) else tile.width
                 for line in range(0, size * bytes_of(dtype_of(row)), LINE_BYTES):
-                    address = tirx.handle_add_byte_offset(start, line)
-                    hint = ("void", "llvm.prefetch", address, _READ, _INTO_L1, _DATA)
-                    self.w.add(tirx.Evaluate(tirx.call_llvm_intrin(*hint)))
+                    self.w.add(prefetch(start, line, cache_level=1))
 
     def allocated(self, nest: Nest, buffers: Sequence[ir.Var], tile: Tile | None) -> Nest:
         """In a tile, each gets one more dimension, for the tile's points."""

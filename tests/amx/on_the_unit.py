@@ -72,7 +72,7 @@ def random_knobs(rng):
     return {name: value for name, value in knobs.items() if rng.random() < 0.6}
 
 
-@pytest.mark.parametrize("seed", long_after(4, seeds(36)))
+@pytest.mark.parametrize("seed", long_after(2, seeds(36)))
 def test_dense_of_any_shape_layout_and_knobs(seed):
     rng, name = np.random.default_rng(seed), list(TYPES)[seed % len(TYPES)]
     left, right, total = TYPES[name]
@@ -110,7 +110,7 @@ def test_an_open_depth_of_nothing_gives_zeros():
     check(mod, inputs, np.zeros((20, 32)), target=WIDEST)
 
 
-@pytest.mark.parametrize("seed", long_after(2, seeds(18)))
+@pytest.mark.parametrize("seed", long_after(1, seeds(18)))
 def test_convolutions(seed):
     rng, name = np.random.default_rng(seed), list(TYPES)[seed % 3]
     dtype, _, total = TYPES[name]
@@ -272,7 +272,7 @@ def test_three_parts_keep_the_meaning_of_float32(is_constant):
     assert (np.abs(got[is_finite] - wanted[is_finite]) <= slack[is_finite]).all()
 
 
-@pytest.mark.parametrize("seed", long_after(2, seeds(9)))
+@pytest.mark.parametrize("seed", long_after(1, seeds(9)))
 def test_prompts_through_grouped_weights(seed):
     rng, kind = np.random.default_rng(seed), seed % 3
     rows, depth, columns = pick(rng, [40, 64]), pick(rng, [32, 230, 256]), pick(rng, [50, 64])

@@ -22,6 +22,7 @@ from schedlib.api import planned
 from schedlib.cli import main
 from schedlib.database.journal import Final
 from schedlib.database.work_dir import WorkDir
+from schedlib.target.resolve import target_config
 
 RNG = np.random.default_rng(0)
 
@@ -139,7 +140,23 @@ def test_in_blocks_with_odd_edges_and_a_residual(always, seed):
     assert_close(run_model(mod, x, target=target), reference(model, x)[0])
 
 
-@pytest.mark.parametrize("seed", long_after(2, seeds(8)))
+@pytest.mark.long
+@pytest.mark.parametrize("precision", ["float32", "high"])
+@pytest.mark.parametrize(
+    "shape, outs", [((2, 5, 301, 207), 32), ((1, 250, 13, 15), 256)], ids=["image", "weights"]
+)
+def test_in_blocks_with_more_than_the_cache_holds(always, shape, outs, precision):
+    n, target = Net(*shape), schedlib.resolve_target(target_config(HOST) | {"num-cores": 2})
+    y = n("Conv", "x", n.weight(outs, shape[1], 3, 3), n.weight(outs), pads=[1] * 4)
+    model = n.model(n("Relu", n("Add", y, n("Conv", "x", n.weight(outs, shape[1], 1, 1)))))
+    mod, (row,) = converted(from_onnx(model), target, precision=precision)
+    assert "block_tiles" in row.knobs and row.knobs["prefetch"]
+    x = random_array(RNG, shape)
+    got, wanted = run_model(mod, x, target=target), reference(model, x)[0]
+    assert np.abs(got - wanted).max() < 1e-5 * np.abs(wanted).max()
+
+
+@pytest.mark.parametrize("seed", long_after(1, seeds(8)))
 def test_large_tiles_are_right_to_high_precision(always, seed):
     rng, target = np.random.default_rng(seed), TARGETS[seed % len(TARGETS)]
     ins, outs = (128, 192) if seed % 4 == 1 else (pick(rng, [3, 16, 21]), pick(rng, [16, 48, 80]))

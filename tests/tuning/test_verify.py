@@ -155,6 +155,7 @@ def test_a_module_that_is_already_scheduled_has_nothing_to_be_compared_with():
         schedlib.verify(schedlib.apply_schedule(matmul(8, 8, 8)))
 
 
+@pytest.mark.long
 def test_a_users_schedule_and_pinned_knobs_are_checked_with_no_tuning():
     schedule = faulty("right", "wrong")
     assert schedlib.verify(doubler(), schedule=schedule)[0].reason == "verified"
