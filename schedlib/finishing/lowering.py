@@ -1,9 +1,11 @@
 """TVM's own first steps of a build, which turn blocks into plain loops."""
 
-from tvm import ir, s_tir, tirx
+from functools import reduce
 
-from schedlib.analysis.edits import rewrite
-from schedlib.analysis.ir import find, op_name, static
+from tvm import ir, s_tir, sym, tirx
+
+from schedlib.analysis.edits import rewrite, substitute
+from schedlib.analysis.ir import chained_by, dtype_of, find, op_name, static
 
 _HIDDEN = "schedlib.guard"
 
@@ -40,7 +42,31 @@ def _compacted(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
     func = func.with_body(rewrite(func.body, s_tir.SBlockRealize, hide))
     func = run_passes(func, s_tir.transform.CompactBufferAllocation(is_strict=False))
-    return func.with_body(rewrite(func.body, ir.Call, show))
+    return func.with_body(_with_short_extents(rewrite(func.body, ir.Call, show)))
+
+
+def _with_short_extents(body: tirx.Stmt) -> tirx.Stmt:
+    """An extent is the greatest of one term for each access, and TVM's proofs about it take time
+    that doubles with each term. Of those that differ by a number, one is enough.
+    """
+    analyzer = sym.Analyzer()
+
+    def pruned(greatest: tirx.Max) -> ir.Expr:
+        kept: list[ir.Expr] = []
+        for term in chained_by(tirx.Max, greatest):
+            leads = [static(analyzer.simplify(term - other)) for other in kept]
+            if all(lead is None or lead > 0 for lead in leads):
+                kept = [x for x, lead in zip(kept, leads, strict=True) if lead is None] + [term]
+        return reduce(tirx.Max, kept)
+
+    shorter = {}
+    buffers = [buffer for block in find(body, s_tir.SBlock) for buffer in block.alloc_buffers]
+    for buffer in buffers + [allocation.buffer for allocation in find(body, tirx.AllocBuffer)]:
+        shape = [rewrite(extent, tirx.Max, pruned) for extent in buffer.ty.shape]
+        if len(find(shape, tirx.Max)) < len(find(buffer.ty.shape, tirx.Max)):
+            dtype, scope = dtype_of(buffer), buffer.scope()
+            shorter[buffer] = tirx.decl_buffer(shape, dtype, buffer.name, scope=scope)
+    return substitute(body, shorter)
 
 
 def run_passes(func: tirx.PrimFunc, *passes: ir.transform.Pass) -> tirx.PrimFunc:

@@ -356,7 +356,7 @@ def test_a_library_is_saved_and_loaded(tmp_path):
 @pytest.mark.long
 @pytest.mark.parametrize("precision", ["float32", "high", "bfloat16"])
 def test_tuned_checked_and_reloaded(tmp_path, precision):
-    mod, x, wanted = perceptron(np.random.default_rng(0), 32, (64, 32, 32))
+    mod, x, wanted = perceptron(np.random.default_rng(0), 64, (256, 128, 64))
     pinned = {"instruction": "tdpbf16ps_x3"} if precision == "float32" else {}
     settings = {"work_dir": tmp_path, "precision": precision}
     schedlib.tune(mod, WIDEST, max_trials=8, **settings, **pinned)

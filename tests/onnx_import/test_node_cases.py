@@ -25,6 +25,7 @@ OUTCOMES = {
         reduce_log_sum_exp_default_axes_keepdims_example rms_normalization_4d_axis1 rnn_seq_length
         scatter_elements_with_reduction_mul shape_example softmax_large_number sce_mean_3d_log_prob
         sce_NCd1d2d3d4d5_none_no_weight_log_prob sce_large_finite_gap sum_one_input unique_length_1
+        top_k_same_values_2d
     """,
     "refused": """
         cast_FLOAT_to_UINT2 castlike_FLOAT16_to_UINT4 castlike_UINT2_to_FLOAT16
@@ -33,7 +34,7 @@ OUTCOMES = {
     "passed bound": """
         col2im_strides reduce_l2_do_not_keepdims_random_expanded reduce_min_keepdims_example
         reduce_sum_square_keepdims_random_expanded resize_downsample_scales_cubic
-        split_to_sequence_1 top_k_same_values_2d
+        split_to_sequence_1
     """,
 }
 

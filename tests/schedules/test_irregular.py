@@ -8,6 +8,7 @@ import tvm
 from irregular_cases import RNG, embedding_bag, experts, index_add, selective_scan
 from support import (
     HOST,
+    IS_X86,
     TARGETS,
     assert_close,
     check,
@@ -214,3 +215,20 @@ def test_each_kind_is_verified_tuned_and_loaded(case, tmp_path):
         CASES[case],
     )
     check(loaded, inputs, wanted)
+
+
+@pytest.mark.long
+def test_a_buffer_that_many_open_tiles_read_has_a_short_extent():
+    x = te.placeholder((16, tirx.Var("n", "int64"), 8), "int32")
+
+    def so_far(b, i, c):
+        return te.sum(x[b, k := te.reduce_axis((0, i + 1)), c], k)
+
+    func = te.create_prim_func([x, topi.sum(te.compute(x.shape, so_far), axis=2)])
+    target = schedlib.resolve_target("llvm -mcpu=x86-64") if IS_X86 else HOST
+    mod = schedlib.apply_schedule(func, target=target, vectorize=True, parallel=True)
+    extents = [a.buffer.ty.shape for a in find(mod["main"].body, tirx.AllocBuffer)]
+    assert max(len(find(shape, tirx.Max)) for shape in extents) < 8
+    data, sums = RNG.integers(-9, 9, (16, 70, 8), "int32"), np.full((16, 70), -999, "int32")
+    tvm.compile(mod, target)["main"](tvm.runtime.tensor(data), sums := tvm.runtime.tensor(sums))
+    np.testing.assert_array_equal(sums.numpy(), data.cumsum(1).sum(2))

@@ -86,7 +86,9 @@ def test_winograds_form_is_checked_against_the_convolution(monkeypatch, tmp_path
         in capsys.readouterr().out
     )
 
-    monkeypatch.setattr("schedlib.kernels.winograd.match._sign", lambda _: tirx.const(1, "float32"))
+    monkeypatch.setattr(
+        "schedlib.kernels.winograd.transforms._sign", lambda _: tirx.const(1, "float32")
+    )
     (tmp_path / "m.so").unlink()
     assert main(command) == 1 and "Wrong results from conv2d" in capsys.readouterr().err
     assert not (tmp_path / "m.so").exists()
