@@ -229,6 +229,5 @@ def test_a_buffer_that_many_open_tiles_read_has_a_short_extent():
     mod = schedlib.apply_schedule(func, target=target, vectorize=True, parallel=True)
     extents = [a.buffer.ty.shape for a in find(mod["main"].body, tirx.AllocBuffer)]
     assert max(len(find(shape, tirx.Max)) for shape in extents) < 8
-    data, sums = RNG.integers(-9, 9, (16, 70, 8), "int32"), np.full((16, 70), -999, "int32")
-    tvm.compile(mod, target)["main"](tvm.runtime.tensor(data), sums := tvm.runtime.tensor(sums))
-    np.testing.assert_array_equal(sums.numpy(), data.cumsum(1).sum(2))
+    data = RNG.integers(-9, 9, (16, 70, 8), "int32")
+    check(mod, [data], data.cumsum(1).sum(2), target=target)
