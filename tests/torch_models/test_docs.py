@@ -91,6 +91,14 @@ def test_pytorch():
         assert_close(got, model(images).detach().numpy())
 
 
+def test_profiling():
+    save(EMBEDDING, "model.onnx")
+    mod = schedlib.from_onnx("model.onnx", {"length": IDS.shape[1]})
+    schedlib.tune(mod, work_dir="work_dirs/mine", inputs=[IDS], max_trials=2, progress=False)
+    row = run_page("profiling.md", mod=mod, ids=IDS)["profile"][0]
+    assert row.seconds > 0 and row.function in Path("profile.html").read_text()
+
+
 def test_decoding():
     save(DECODER, "step.onnx")
     names = run_page("attention.md", prompt=IDS, token=(token := np.array([[5]])))
