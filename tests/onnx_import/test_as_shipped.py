@@ -21,6 +21,8 @@ def test_dimensions_called_none_need_not_be_equal():
     model = open_model([make_node("Relu", ["x"], ["y"])], {"x": ["None", "None", 4]})
     serves(model, [normal(2, 6, 4)])
     serves(model, [normal(2, 2, 4)], shapes={"None": 2})
+    (x,) = schedlib.from_onnx(model, {"None": "None"})["main"].params  # as in older work dirs
+    assert x.ty.shape[0].same_as(x.ty.shape[1])
 
 
 def test_a_size_through_int32_and_a_slice_to_a_billion():
