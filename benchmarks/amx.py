@@ -4,9 +4,7 @@
 AMX: the first runs under the emulator of tests/amx/, and the second leaves the tiles' work out.
 """
 
-import argparse
 import ctypes
-import tempfile
 from statistics import median
 from unittest import mock
 
@@ -149,12 +147,5 @@ def rest(folder, names):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (dense, rounded, high, counts, rest)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=parts)
-    parser.add_argument("--only", nargs="+", metavar="NAME")
-    parser.add_argument("--keep", metavar="FOLDER", help="for the exports, which are reused")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        rows = list(parts[options.part](options.keep or scratch, options.only))
-    common.report(f"amx-{options.part}", rows)
+    part, rows = common.run_chosen_part(__doc__, dense, rounded, high, counts, rest)
+    common.report(f"amx-{part}", rows)

@@ -6,8 +6,10 @@ import os
 for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
     os.environ.pop(_name, None)
 
+import argparse
 import json
 import platform
+import tempfile
 import time
 from importlib import metadata
 from pathlib import Path
@@ -116,6 +118,18 @@ def machine(target=None):
         ),
         **{p.name: p.version for p in metadata.distributions() if p.name in PEERS},
     }
+
+
+def run_chosen_part(description, *parts):
+    """(its name, its rows), of the part that the command line names."""
+    by_name = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("part", choices=by_name)
+    parser.add_argument("--only", nargs="+", metavar="NAME")
+    parser.add_argument("--keep", metavar="FOLDER", help="for the exports, which are reused")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        return options.part, list(by_name[options.part](options.keep or scratch, options.only))
 
 
 def report(name, rows, means=(), target=None, **facts):

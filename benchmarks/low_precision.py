@@ -1,8 +1,6 @@
 """Others' quantized models, 16-bit floats, 4-bit weights and dynamic int8, all untuned."""
 
-import argparse
 import re
-import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import median
@@ -209,12 +207,5 @@ def sentiment(folder, _names):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (others, bfloat16, float16, four_bits, sentiment)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=parts)
-    parser.add_argument("--only", nargs="+", metavar="NAME")
-    parser.add_argument("--keep", metavar="FOLDER", help="for the exports, which are reused")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        rows = list(parts[options.part](options.keep or scratch, options.only))
-    common.report(f"low-{options.part.replace('_', '-')}", rows, ["speed", "float16", "bfloat16"])
+    part, rows = common.run_chosen_part(__doc__, others, bfloat16, float16, four_bits, sentiment)
+    common.report(f"low-{part.replace('_', '-')}", rows, ["speed", "float16", "bfloat16"])

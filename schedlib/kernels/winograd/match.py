@@ -64,10 +64,14 @@ class Winograd:
         return self.transform.count_tiles(self.shape)
 
 
+def weights_fit_in_l2(transform: Transform, ins: int, outs: int, cpu: Cpu) -> bool:
+    return transform.places * ins * outs * FLOAT_BYTES <= cpu.chip.l2_bytes
+
+
 def fits_in_blocks(shape: list[int], ins: int, cpu: Cpu) -> bool:
     """Every block reads all the weights. Large ones are better shared out among the threads."""
     outs, tiles = shape[3], SMALL.count_tiles(shape)
-    is_small = SMALL.places * ins * outs * FLOAT_BYTES <= cpu.chip.l2_bytes
+    is_small = weights_fit_in_l2(SMALL, ins, outs, cpu)
     return is_small and outs % cpu.lanes() == 0 and tiles >= FEWEST_TILES * cpu.cores
 
 

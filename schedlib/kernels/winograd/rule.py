@@ -9,7 +9,12 @@ from schedlib.analysis.stages import Stage
 from schedlib.base.errors import DoesNotFit
 from schedlib.intrinsics.micro_kernels.kernel import MicroKernel
 from schedlib.kernels.winograd.loops import WinogradTiling, write_winograd
-from schedlib.kernels.winograd.match import FEWEST_TILES, Winograd, fits_in_blocks
+from schedlib.kernels.winograd.match import (
+    FEWEST_TILES,
+    Winograd,
+    fits_in_blocks,
+    weights_fit_in_l2,
+)
 from schedlib.kernels.winograd.transforms import SMALL
 from schedlib.schedules.partition import Partition, parts_within
 from schedlib.schedules.program import Program
@@ -86,8 +91,7 @@ class WinogradBlocks(WrittenNest[Winograd]):
 
     @cached_property
     def are_weights_small(self) -> bool:
-        size = self.view.transform.places * self.view.ins * self.channels * FLOAT_BYTES
-        return size <= self.cpu.chip.l2_bytes
+        return weights_fit_in_l2(self.view.transform, self.view.ins, self.channels, self.cpu)
 
     @cached_property
     def is_image_large(self) -> bool:
@@ -122,6 +126,6 @@ class WinogradBlocks(WrittenNest[Winograd]):
 def _gives_each_thread_a_panel(view: Winograd, cpu: Cpu) -> bool:
     """Then large weights are shared out, or read by enough tiles to hide the wait for them."""
     panels, rest = divmod(view.shape[3], 4 * cpu.lanes())
-    is_large = view.transform.places * view.ins * view.shape[3] * FLOAT_BYTES > cpu.chip.l2_bytes
+    is_large = not weights_fit_in_l2(view.transform, view.ins, view.shape[3], cpu)
     tasks = panels * ceil_div(view.tiles, _TILES_TO_HIDE_WEIGHTS)
     return is_large and not rest and tasks >= cpu.cores
