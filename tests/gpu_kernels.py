@@ -10,12 +10,12 @@ from tvm.s_tir.schedule import Trace
 
 from schedlib.analysis.edits import rewrite, substitute
 from schedlib.analysis.ir import dtype_of, find
+from schedlib.building.whole import build_module
 from schedlib.database.records import trace_json
 from schedlib.finishing import as_written
 from schedlib.finishing.steps.overlap import read_earlier_in_place
 from schedlib.rules.recipe import first_fit, new_schedule
 from schedlib.rules.registry import find_schedulers
-from schedlib.target.build import build_module
 
 
 @dataclass

@@ -55,7 +55,7 @@ def test_a_function_gets_a_plainer_schedule_or_stays_as_it_was(monkeypatch, sche
         ("schedlib.finishing.peel_tails", lambda *_: None.body, "AttributeError at finishing/"),
         ("schedlib.finishing.peel_tails", lambda *_: unknown, "NameError at finishing/"),  # noqa: F821
         ("schedlib.finishing.peel_tails", lambda *_: {}[0], None),
-        ("schedlib.finishing.peel_tails", {}.pop, "KeyError at finishing/"),
+        ("schedlib.finishing.collapse_tasks", {}.pop, "KeyError at finishing/"),
     ],
 )
 def test_the_warning_owns_up_to_a_mistake_of_ours(monkeypatch, step, mistake, kind):

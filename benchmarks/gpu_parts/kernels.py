@@ -18,8 +18,8 @@ from tvm import te
 
 import schedlib
 from schedlib.base.errors import OverLimit
+from schedlib.building.whole import build_module
 from schedlib.intrinsics.gpu_instructions import INSTRUCTIONS, WGMMA
-from schedlib.target.build import build_module
 
 _RUNS_CHECKED = 3  # A race may show in only some.
 # In units of the output's rounding, against its largest value. TF32 would be past 1,000.

@@ -7,6 +7,8 @@ import tvm
 import tvm_ffi
 from tvm import ir, s_tir, sym, tirx
 
+ACCESSES = (ir.TensorLoad, tirx.BufferStore)
+
 
 def find(node: Any, kind: type | tuple[type, ...]) -> list[Any]:
     """Every occurrence of a kind of node, innermost first."""
@@ -119,6 +121,16 @@ def written_parameters(func: tirx.PrimFunc) -> list[int]:
     written = {store.buffer for store in find(func.body, tirx.BufferStore)}
     written |= {r.source for block in find(func.body, s_tir.SBlock) for r in block.writes}
     return [position for position, param in enumerate(func.params) if param in written]
+
+
+def is_only_indexed(body: tirx.Stmt, buffer: ir.Var) -> bool:
+    """Whether its loads and stores are all the uses of a buffer, and none takes an address."""
+    accesses = [x.source for x in find(body, (ir.TensorLoad, ir.TensorRegion))]
+    accesses += [x.buffer for x in find(body, tirx.BufferStore)]
+    addresses = [call for call in find(body, ir.Call) if op_name(call) == "address_of"]
+    addresses += [block.match_buffers for block in find(body, s_tir.SBlock)]
+    uses = sum(map(buffer.same_as, find(body, ir.Var)))
+    return uses == sum(map(buffer.same_as, accesses)) and buffer not in variables(addresses)
 
 
 def prim_funcs(mod: ir.IRModule) -> dict[str, tirx.PrimFunc]:

@@ -66,6 +66,8 @@ CONSTANTS = "schedlib.constants"
 PACKED = "schedlib.packed"
 # On a function: the CPU's features that its micro-kernels need, beyond what any code may.
 NEEDS = "schedlib.needs"
+# On a function: the recurrent cell that it walks with, as JSON, and whether it goes backwards.
+CELL, REVERSED = "schedlib.cell", "schedlib.reversed"
 # On a function: its row of `explain`, as JSON.
 OUTCOME = "schedlib.outcome"
 

@@ -50,7 +50,7 @@ def array_of(tensor: Tensor) -> np.ndarray:
     return tensor.numpy()
 
 
-def bytes_of(tensor: Tensor) -> np.ndarray:
+def memory_of(tensor: Tensor) -> np.ndarray:
     """The memory of a compact tensor."""
     return array_of(ffi.view(tensor, (size_in_bytes(tensor.shape, tensor.dtype),), "uint8"))
 

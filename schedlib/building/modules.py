@@ -2,37 +2,40 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import tvm
-from tvm import ir, relax, s_tir, tirx
+from tvm import ir, relax, tirx
 from tvm.target import Target
 
-from schedlib.analysis.ir import find, is_scheduled, perfect_nest, prim_funcs, static
+from schedlib.analysis.ir import find, perfect_nest, prim_funcs, static
 from schedlib.base import ffi, marks
 from schedlib.building.assembly import NAME, Assembly, can_link, link
 from schedlib.building.once import Job, make_all
-from schedlib.target.build import build_module
+from schedlib.building.whole import build_module, is_watched, passes_for, without_passes
 
 _ENTRY = "tirx.is_entry_func"
 _FEW_STEPS = 2**18  # They take a millisecond or two even as unoptimized code.
-# On finished loops these change nothing that LLVM would not, and take a third of the time.
-_DONE_BY_FINISHING = ("s_tir.CompactBufferAllocation", "tirx.RemoveNoOp")
+
+
+def builds_in_parts(mod: ir.IRModule, target: Target) -> bool:
+    """Then every reshape is a view."""
+    return bool(prim_funcs(mod)) and can_link(target) and _stand_alone(mod) and not is_watched()
 
 
 def build_in_parts(
     mod: ir.IRModule, target: Target, vector_math: bool, trusted: Collection[str] = ()
 ) -> tvm.runtime.Executable:
+    """A model may have no operator left but reshapes."""
     functions = prim_funcs(mod)
-    if not (functions and can_link(target) and _stand_alone(mod)):
+    if not builds_in_parts(mod, target):
         return build_module(mod, target, vector_math)
     if len(functions) == len(mod.functions):
         public = {str(f.attrs["global_symbol"]): f for f in functions.values() if _is_public(f)}
         if len(public) < len(functions):
             return build_module(mod, target, vector_math)
         return tvm.runtime.Executable(build_functions(public, target, named=public))
-    with target:
+    with target, without_passes("LegalizeOps"):  # It would make loops of each reshape.
         lowered = relax.get_pipeline("default")(mod)
     kernels = {str(f.attrs["global_symbol"]): f for f in prim_funcs(lowered).values()}
     named = [str(f.attrs["global_symbol"]) for f in functions.values() if _is_public(f)]
@@ -85,18 +88,8 @@ def _is_long(func: tirx.PrimFunc) -> bool:
 
 
 def _assembly(func: tirx.PrimFunc, target: Target, is_trusted: bool) -> Assembly:
-    with _passes_for(func, is_trusted):
+    with passes_for([func], checks_arguments=not is_trusted):
         return Assembly.of(tirx.build(ir.IRModule({NAME: func}), target))
-
-
-def _passes_for(func: tirx.PrimFunc, is_trusted: bool) -> AbstractContextManager[object]:
-    outer = ir.transform.PassContext.current()
-    if outer.instruments:
-        return nullcontext()
-    is_lowered = is_scheduled(func) and len(find(func.body, s_tir.SBlock)) <= 1
-    skipped = [*outer.disabled_pass, *(_DONE_BY_FINISHING if is_lowered else ())]
-    config = {**outer.config, **({"tirx.disable_assert": True} if is_trusted else {})}
-    return ir.transform.PassContext(outer.opt_level, [*outer.required_pass], skipped, config=config)
 
 
 def _is_public(func: tirx.PrimFunc) -> bool:

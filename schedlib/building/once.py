@@ -14,6 +14,7 @@ from tvm_ffi.serialization import from_json_graph_str, to_json_graph_str
 from schedlib.analysis.ir import find, same
 from schedlib.building import cache
 from schedlib.building.processes import share
+from schedlib.building.whole import is_watched
 
 Result = TypeVar("Result")
 # What TVM raises for a function that it cannot write, or cannot read back.
@@ -53,7 +54,7 @@ def make_all(jobs: Mapping[str, Job[Result]], kind: type[Result]) -> dict[str, R
         return result
 
     answers = share(
-        0 if _is_watched() else len(left),
+        0 if is_watched() else len(left),
         here=lambda index: made(left[index]),
         there=lambda index: _encoded(made(left[index])),
     )
@@ -81,12 +82,7 @@ def keep(job: Job[Any], result: object) -> None:
 
 
 def _disk_for(job: Job[Any]) -> cache.Cache | None:
-    return None if job.settings is None or _is_watched() else cache.in_use.get()
-
-
-def _is_watched() -> bool:
-    """An instrument wants to see every pass run."""
-    return bool(ir.transform.PassContext.current().instruments)
+    return None if job.settings is None or is_watched() else cache.in_use.get()
 
 
 def _size(job: Job[Any]) -> int:

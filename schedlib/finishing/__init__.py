@@ -25,6 +25,7 @@ from schedlib.finishing.mends.float_indices import hide_float_indices
 from schedlib.finishing.mends.gpu.math_functions import mend_math
 from schedlib.finishing.mends.nans import (
     compare_nans,
+    find_nans_by_bits,
     keep_nans,
     rank_nans_first,
     spare_reducer_clamps,
@@ -42,6 +43,7 @@ from schedlib.finishing.mends.temporaries import (
 from schedlib.finishing.steps import overlap
 from schedlib.finishing.steps.accumulators import hold_in_registers
 from schedlib.finishing.steps.lanes import spread_over_lanes
+from schedlib.finishing.steps.masks import mask_borders
 from schedlib.finishing.steps.pieces import vectorize_by_piece
 from schedlib.finishing.steps.prefetch import prefetch_panels
 from schedlib.finishing.steps.short_rows import join_short_rows
@@ -110,7 +112,7 @@ def _for_cpu(func: tirx.PrimFunc, options: Options, constants: Collection[int]) 
         body = in_root_block(_finish_loops(to_plain_loops(func), options))
     else:  # A user's own schedule keeps its blocks.
         body = func.body
-    body = hide_float_indices(body)
+    body = find_nans_by_bits(hide_float_indices(body))
     body = keep_nans(body, on_gpu=False, constants=[func.params[i] for i in constants])
     return func.with_body(call_lane_by_lane(inline_math(body) if options.vector_math else body))
 
@@ -120,10 +122,11 @@ def _finish_loops(func: tirx.PrimFunc, options: Options) -> tirx.Stmt:
     body = hold_in_registers(run_passes(func, s_tir.transform.StmtSimplify()).body)
     body = prefetch_panels(body, {func.params[int(i)] for i in func.attrs.get(marks.PACKED, [])})
     cpu = cpu_of(options.target)
-    body = spread_over_lanes(vectorize_by_piece(peel_tails(body)))
+    maskable = () if has_narrow_floats(func) else cpu.maskable
+    body = spread_over_lanes(vectorize_by_piece(peel_tails(body, maskable), maskable), maskable)
     if not has_narrow_floats(func):  # Those must stay single numbers until they are widened.
         body = join_short_rows(body, cpu.lanes())
     body = compute_in_float32(cut_nested_expansions(hold_bindings(body)), func.params)
-    body = transpose_in_registers(select_for_truth(body))
+    body = mask_borders(transpose_in_registers(select_for_truth(body)), maskable)
     body = shuffle_strided_loads(use_micro_kernels(collapse_tasks(body), cpu, options.portable))
     return move_to_stack(run_passes(func.with_body(body), s_tir.transform.ConvertSSA()).body)

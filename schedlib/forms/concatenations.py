@@ -11,7 +11,7 @@ from tvm import ir, relax, s_tir, te, tirx
 
 from schedlib.analysis.affine import Affine
 from schedlib.analysis.edits import with_buffer_moved
-from schedlib.analysis.ir import dtype_of, find, op_name, static, variables
+from schedlib.analysis.ir import dtype_of, is_only_indexed, op_name, static
 from schedlib.analysis.pieces import pieces_of
 from schedlib.graph.form import Context, Form, Level, Rewrite
 from schedlib.graph.regions import open_stages
@@ -91,14 +91,7 @@ def _parts(func: tirx.PrimFunc) -> tuple[int, list[tuple[int, int]]] | None:
 
 def _can_move(func: tirx.PrimFunc, original: tirx.PrimFunc) -> bool:
     """It may touch its output only by index, and must have no other."""
-    output = func.params[-1]
-    accesses = [x.source for x in find(func.body, ir.TensorLoad)]
-    accesses += [x.buffer for x in find(func.body, tirx.BufferStore)]
-    accesses += [x.source for x in find(func.body, ir.TensorRegion)]
-    addresses = [c for c in find(func.body, ir.Call) if op_name(c) == "address_of"]
-    uses = sum(map(output.same_as, find(func.body, ir.Var)))
-    is_indexed = uses == sum(map(output.same_as, accesses)) and output not in variables(addresses)
-    return is_indexed and bool(open_stages(original))
+    return is_only_indexed(func.body, func.params[-1]) and bool(open_stages(original))
 
 
 def _writing_into(func: tirx.PrimFunc, whole: ir.Var, axis: int, start: int) -> tirx.PrimFunc:

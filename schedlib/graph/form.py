@@ -34,6 +34,7 @@ class Context:
     # Of a finished module: its functions before their schedules, and how to finish a new one.
     originals: Mapping[str, tirx.PrimFunc] = field(default_factory=dict)
     finish: Callable[[tirx.PrimFunc], tirx.PrimFunc] = lambda func: func
+    vector_math: bool = True
 
 
 @dataclass(frozen=True)

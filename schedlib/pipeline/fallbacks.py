@@ -9,6 +9,7 @@ from tvm import ir, tirx
 from schedlib.analysis.tunability import does_real_work
 from schedlib.base.errors import FAULTS, OWN_FAULT, SchedlibError, cause_of
 from schedlib.base.options import AUTO, Options
+from schedlib.building.whole import build_module
 from schedlib.finishing import as_written
 from schedlib.finishing.steps.constants import Hoisted
 from schedlib.graph.blockers import blocked
@@ -17,7 +18,6 @@ from schedlib.pipeline.outcomes import Outcome, Subject, by_default
 from schedlib.pipeline.report import with_row
 from schedlib.rules.registry import builtin_scheduler, plain_scheduler
 from schedlib.schedules.program import function_of
-from schedlib.target.build import build_module
 
 
 @dataclass(frozen=True)

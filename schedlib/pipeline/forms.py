@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
+from itertools import chain
 from typing import Any, cast
 
 import tvm_ffi
@@ -91,9 +92,16 @@ class Forms:
         chosen, self.changes = guessing(Level.OPERATORS, Level.CALLS, rough=True)
         if self._loader and not all(map(self._verdict, self.changes)):
             guesses = [(Level.OPERATORS, Level.CALLS), (Level.OPERATORS,), (Level.CALLS,), ()]
-            rivals = (guessing(*levels) for levels in guesses)
+            rivals = chain((guessing(*levels) for levels in guesses), self._with_fewer(mod))
             chosen, self.changes = best_recorded((chosen, self.changes), rivals, self._loader)
         return chosen
+
+    def _with_fewer(self, mod: ir.IRModule) -> Iterator[tuple[ir.IRModule, list[Change]]]:
+        """As earlier releases chose, which lacked the last forms."""
+        later: list[Form] = []
+        for unnamed in [c.form for c in reversed(self.changes) if not self._verdict(c)]:
+            later.append(unnamed)
+            yield self.in_forms(mod, lambda change: self._takes(change, change.form not in later))
 
     def in_forms(
         self, mod: ir.IRModule, takes: Callable[[Change], bool]
@@ -154,7 +162,7 @@ class Forms:
     ) -> ir.IRModule:
         """`mod` is the `chosen` graph once finished, and `originals` are its functions before."""
         finish = partial(finished_by_default, options=self._options)
-        context = Context(self._options.target, originals=originals, finish=finish)
+        context = Context(self._options.target, (), originals, finish, self._options.vector_math)
         for form in self._asked(Level.FINISHED):
             change = self._change(form, chosen) if form.name in self._named else None
             if not change or self._takes(change, True):

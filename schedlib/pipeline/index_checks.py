@@ -15,6 +15,7 @@ from tvm_ffi import StructuralKey
 from schedlib.analysis.edits import constant_like, in_root_block, sequence, substitute
 from schedlib.analysis.effects import DIVISIONS, has_hidden_accesses
 from schedlib.analysis.ir import (
+    ACCESSES,
     find,
     is_float,
     op_name,
@@ -26,8 +27,6 @@ from schedlib.analysis.ir import (
 from schedlib.analysis.polynomials import widened
 from schedlib.finishing.lowering import to_plain_loops
 from schedlib.pipeline.check_loops import quickened
-
-_ACCESSES = (ir.TensorLoad, tirx.BufferStore)
 
 
 def with_index_checks(func: tirx.PrimFunc, original: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -63,7 +62,7 @@ def _buffer_of(access: Any) -> ir.Var:
 
 def _may_stray(func: tirx.PrimFunc) -> bool:
     """A quick test, which spares most static functions the rest."""
-    indices = [access.indices for access in find(func.body, _ACCESSES)]
+    indices = [access.indices for access in find(func.body, ACCESSES)]
     bindings = [b.iter_values for b in find(func.body, s_tir.SBlockRealize)]
     bindings += [binding.value for binding in find(func.body, (tirx.Bind, tirx.Let))]
     bindings += [node.b for node in find(func.body, DIVISIONS) if not is_float(node)]
@@ -191,5 +190,5 @@ def _guarded_accesses(node: Any, guards: tuple[ir.Expr, ...]) -> Iterator[tuple[
             for part in child if name in ("args", "indices") and child is not None else [child]:
                 if isinstance(part, ir.Expr):
                     yield from _guarded_accesses(part, guards)
-        if isinstance(node, (*_ACCESSES, *DIVISIONS)):
+        if isinstance(node, (*ACCESSES, *DIVISIONS)):
             yield node, guards

@@ -40,13 +40,17 @@ class Manifest(msgspec.Struct, frozen=True):
     in_place: list[tuple[int, int]] = []  # (an input that is updated, the output that returns it)
     lone: LoneFunction | None = None  # in a library that holds no model
     has_seed: bool = False  # The last input is one, which a caller of `Model` may leave out.
+    unaligned_inputs: list[int] = []  # These need only their elements' alignment.
 
 
-def with_manifest(mod: ir.IRModule, original: ir.IRModule, target: Target) -> ir.IRModule:
+def with_manifest(
+    mod: ir.IRModule, original: ir.IRModule, target: Target, unaligned: list[int]
+) -> ir.IRModule:
     """`original` is the module before its schedules."""
     if not is_model(mod):
         return _with_lone_manifest(mod, original, target)
-    text = ir.StringImm(msgspec.json.encode(_describe(mod["main"], _needs(mod, target))).decode())
+    manifest = _describe(mod["main"], _needs(mod, target), unaligned)
+    text = ir.StringImm(msgspec.json.encode(manifest).decode())
     builder = relax.BlockBuilder(mod)
     function = relax.Function([], builder.normalize(relax.SeqExpr([], text)))
     builder.update_func(ir.GlobalVar(FUNCTION), function.with_attr("global_symbol", FUNCTION))
@@ -105,7 +109,7 @@ def _label(extent: ir.Expr, labels: dict[ir.Var, str]) -> int | str:
     return labels[extent]
 
 
-def _describe(main: relax.Function, needs: Needs) -> Manifest:
+def _describe(main: relax.Function, needs: Needs, unaligned: list[int]) -> Manifest:
     bound = {binding.var: binding.value for binding in find(main.body, relax.Binding)}
     results = list(_leaves(main.body.body, main.body.body.ty, bound))
     input_names = main.attrs.get(signature.INPUT_NAMES, [])
@@ -137,6 +141,7 @@ def _describe(main: relax.Function, needs: Needs) -> Manifest:
         cores=cores,
         in_place=[(int(i), int(o)) for i, o in main.attrs.get(signature.IN_PLACE, [])],
         has_seed=bool(main.attrs.get(signature.HAS_SEED, False)),
+        unaligned_inputs=unaligned,
     )
 
 

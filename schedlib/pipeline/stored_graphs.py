@@ -13,7 +13,7 @@ from tvm import ir, relax
 
 from schedlib.analysis.ir import find
 from schedlib.base.options import Options
-from schedlib.base.tensors import bytes_of
+from schedlib.base.tensors import memory_of
 from schedlib.building import cache
 from schedlib.building.once import Job, keep, recall
 from schedlib.graph.derivations import Recording, recording, with_weights
@@ -32,7 +32,7 @@ def chosen_graph(mod: ir.IRModule, forms: Forms, options: Options) -> ir.IRModul
     if not graphs or not cache.in_use.get() or _holds_data(attributes):
         return forms.choose_graph(mod)
     notes = Recording(mod)
-    sums = [zlib.crc32(bytes_of(weight)) for weight in notes.weights]
+    sums = [zlib.crc32(memory_of(weight)) for weight in notes.weights]
     # The manifest gives these names, which a comparison of structure does not see.
     names = [[v.name for v in find([f.params, [p.ty for p in f.params]], ir.Var)] for f in graphs]
     job = Job(

@@ -10,10 +10,10 @@ from schedlib.analysis.ir import find, op_name, variables
 from schedlib.base import marks
 from schedlib.base.options import Options
 from schedlib.base.text import some_of
+from schedlib.building.whole import build_module
 from schedlib.profiling.assembly import Loop, loops_in, routines_of
 from schedlib.profiling.runs import Call
 from schedlib.profiling.steps import Step, sizes_in, steps_of
-from schedlib.target.build import build_module
 from schedlib.target.cpu import cpu_of
 from schedlib.target.resolve import is_cpu
 from schedlib.tuning.samples import Sizes, evaluate

@@ -18,6 +18,7 @@ from tvm.runtime.vm import VirtualMachine
 from schedlib.base import ffi
 from schedlib.base.environment import chosen_threads, usable_cores
 from schedlib.base.errors import FAULTS, SchedlibError, summarize, warn
+from schedlib.base.tensors import ALIGNMENT
 from schedlib.pipeline.manifest import FUNCTION, Manifest, TensorSpec
 from schedlib.runtime.files import open_library
 from schedlib.runtime.lone_function import LoneCaller
@@ -76,7 +77,13 @@ class Model:
             raise SchedlibError(f"A Model takes and gives tensors, and {others[0]!r} is not one.")
         self._device = _device_for(self._manifest.device_type, device)
         self._specs = self.inputs
+        self._alignments = [
+            tvm.DataType(spec.dtype).itemsize if i in self._manifest.unaligned_inputs else ALIGNMENT
+            for i, spec in enumerate(self._specs)
+        ]
         self._names = dict.fromkeys(spec.name for spec in self._specs).keys()
+        self._in_place = dict(self._manifest.in_place)
+        self._order = [spec.name for spec in self._specs]
         self._accepted: set[tuple[Any, ...]] = set()
         self._idle = [self._new_main()]  # A virtual machine serves one call at a time.
         weakref.finalize(self, _release_working_memory).atexit = False
@@ -92,7 +99,7 @@ class Model:
 
     def run(self, feed: Mapping[str, Any]) -> list[np.ndarray]:
         """The outputs, for arrays or DLPack tensors that are given by name."""
-        if not isinstance(feed, Mapping):
+        if not isinstance(feed, (dict, Mapping)):
             raise SchedlibError(f"feed must map names to arrays, not be a {type(feed).__name__}.")
         if self._manifest.has_seed:
             feed = {self._specs[-1].name: None, **feed}
@@ -105,7 +112,7 @@ class Model:
                 else f"Input {missing[0]!r} is missing"
             )
             raise SchedlibError(f"{fault}. The model takes: {', '.join(self._names)}.")
-        return self(*[feed[spec.name] for spec in self._specs])
+        return self(*map(feed.__getitem__, self._order))
 
     def __call__(self, *arrays: Any) -> list[np.ndarray]:
         """The same, for inputs in order."""
@@ -148,11 +155,15 @@ def run_tensors(model: Model, arrays: Sequence[Any]) -> list[tuple[Tensor, bool]
     if len(arrays) != len(specs):
         names = ", ".join(model._names)
         raise SchedlibError(f"The model takes {len(specs)} inputs, not {len(arrays)}: {names}.")
-    tensors = [as_tensor(array, spec, device) for array, spec in zip(arrays, specs, strict=True)]
-    if (kinds := tuple([(t.shape, t.dtype) for t in tensors])) not in model._accepted:
+    tensors, kinds = [], []
+    for array, spec, alignment in zip(arrays, specs, model._alignments, strict=False):
+        tensors.append(tensor := as_tensor(array, spec, device, alignment))
+        described = array if type(array) is np.ndarray else tensor  # It answers ten times sooner.
+        kinds.append((described.shape, described.dtype))
+    if (kind := tuple(kinds)) not in model._accepted:
         model._accept(tensors)
-        model._accepted.add(kinds)
-    if in_place := dict(model._manifest.in_place):
+        model._accepted.add(kind)
+    if in_place := model._in_place:
         _make_writable(tensors, arrays, in_place)
     try:
         main = model._idle.pop()
@@ -161,16 +172,17 @@ def run_tensors(model: Model, arrays: Sequence[Any]) -> list[tuple[Tensor, bool]
     try:
         result = model._run(main, *tensors)
     except FAULTS as error:
-        given = "; ".join(map(_described, specs, tensors))
+        shown = "; ".join(map(_described, specs, tensors))
         need = _ASSUMPTION.search(str(error))
         fault = (
             f"The model holds only if {need[1].replace('T.', '')}." if need else summarize(error)
         )
         fault = _NO_MEMORY if "bad_alloc" in fault else fault
-        raise SchedlibError(f"{fault} The inputs were: {given}.") from error
+        raise SchedlibError(f"{fault} The inputs were: {shown}.") from error
     finally:
         model._idle.append(main)
-    taken, results = {x.data_ptr() for i, x in enumerate(tensors) if i not in in_place}, []
+    kept = [x for i, x in enumerate(tensors) if i not in in_place] if in_place else tensors
+    taken, results = set(map(Tensor.data_ptr, kept)), []
     for position, tensor in enumerate([result] if isinstance(result, Tensor) else _flat(result)):
         address = tensor.data_ptr()
         results.append((tensor, address in taken or position in model._manifest.constant_outputs))

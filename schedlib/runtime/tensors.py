@@ -16,7 +16,7 @@ _REFUSALS = (BufferError, ValueError, TypeError, RuntimeError)
 _empty, _copy = map(tvm.get_global_func, (ffi.EMPTY_TENSOR, ffi.COPY_TENSOR))
 
 
-def as_tensor(value: Any, spec: TensorSpec, device: Device) -> Tensor:
+def as_tensor(value: Any, spec: TensorSpec, device: Device, alignment: int = ALIGNMENT) -> Tensor:
     """The same memory if it is compact, aligned and on the device; else a copy."""
     if hasattr(value, "resolve_neg"):  # PyTorch may keep a sign aside, which DLPack drops.
         value = value.resolve_neg()
@@ -24,13 +24,13 @@ def as_tensor(value: Any, spec: TensorSpec, device: Device) -> Tensor:
         tensor = tvm_ffi.from_dlpack(value)
     except _REFUSALS:
         return tvm.runtime.tensor(_as_array(value, spec), device)
-    if 0 in (shape := tensor.shape):  # Kernels would refuse the strides that NumPy gives it.
-        return _empty(shape, tensor.dtype, device, None)
+    if not tensor.numel():  # Kernels would refuse the strides that NumPy gives it.
+        return _empty(tensor.shape, tensor.dtype, device, None)
     if not tensor.is_contiguous():
         return tvm.runtime.tensor(_as_array(value, spec), device)
-    if tensor.data_ptr() % ALIGNMENT == 0 and tensor.device == device:
+    if tensor.data_ptr() % alignment == 0 and tensor.device == device:
         return tensor
-    _copy(tensor, aligned := _empty(shape, tensor.dtype, device, None))
+    _copy(tensor, aligned := _empty(tensor.shape, tensor.dtype, device, None))
     return aligned
 
 

@@ -1,5 +1,7 @@
 """The switches that every CPU rule has."""
 
+import math
+from dataclasses import replace
 from functools import cached_property
 
 from schedlib.schedules.rule import Rule, View, knob, switch
@@ -18,9 +20,19 @@ class CpuRule(Rule[View]):
         """The work that there would be to share, each time that threads are woken."""
         raise NotImplementedError
 
+    @property
+    def may_be_long(self) -> bool:
+        """Whether only a call can tell, so that the rule's style must be `alone_if_short`."""
+        return False
+
+    def alone_if_short(self, style: Style, guessed_stores: int) -> Style:
+        share = self.cpu.chip.wake_cycles / self.cycles_per_waking()
+        return replace(style, fewest_stores=math.ceil(guessed_stores * share))
+
     @knob(bool, interest=0.1)
     def parallel(self) -> bool:
-        return self.cpu.cores > 1 and self.cycles_per_waking() > self.cpu.chip.wake_cycles
+        is_long = self.may_be_long or self.cycles_per_waking() > self.cpu.chip.wake_cycles
+        return self.cpu.cores > 1 and is_long
 
     def style(self, lanes: int) -> Style:
         return Style(lanes, self.vectorize, self.unroll, self.parallel)

@@ -1,6 +1,6 @@
 """Keeping a reduction's results in fast memory until their elementwise consumers are done."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tvm import ir
 from tvm.s_tir.schedule import LoopRV
@@ -10,10 +10,12 @@ from schedlib.analysis.stages import Access, Axis, Stage
 from schedlib.schedules.program import Program
 
 
-def claim_epilogue(program: Program, stage: Stage, scope: str) -> list[Member]:
+def claim_epilogue(
+    program: Program, stage: Stage, scope: str, but: Sequence[Stage] = ()
+) -> list[Member]:
     """Give `stage` private accumulators in `scope`, and return the stages that write them back."""
     sch, block = program.sch, program.blocks[stage]
-    fused = program.epilogue(stage)
+    fused = [member for member in program.epilogue(stage) if member.stage not in but]
     group = [stage, *(member.stage for member in fused)]
     copies = []
     for owner in group:

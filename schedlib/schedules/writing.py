@@ -54,8 +54,8 @@ class Writer:
         self.add(tirx.Bind(var := ir.Var("x", value.ty), value))
         return var
 
-    def scratch(self, name: str, *shape: int, dtype: str = "float32", scope: str = "global") -> Any:
-        extents = [tirx.const(extent, "int64") for extent in shape]
+    def scratch(self, name: str, *shape: Any, dtype: str = "float32", scope: str = "global") -> Any:
+        extents = [*map(wide, shape)]
         self.add(tirx.AllocBuffer(buffer := tirx.decl_buffer(extents, dtype, name, scope=scope)))
         return buffer
 
@@ -112,14 +112,18 @@ class Writer:
             yield [*outer, loops.enter_context(self.loop(extents[-1], last))]
 
     @contextmanager
-    def tasks(self, extents: Sequence[Any], parallel: bool) -> Iterator[list[Any]]:
+    def tasks(
+        self, extents: Sequence[Any], parallel: bool, fewest_stores: int = 0
+    ) -> Iterator[list[Any]]:
         """A task's place in a grid. Finishing shares the grid among threads as one loop."""
         grid = [d for d, n in enumerate(extents) if static(wide(n)) != 1] or [0]
         place, notes = [wide(0) for _ in extents], {marks.COLLAPSE: 1}
         with ExitStack() as loops:
             for d in grid:
                 kind = tirx.ForKind.PARALLEL if parallel and d == grid[0] else tirx.ForKind.SERIAL
-                place[d] = loops.enter_context(self.loop(extents[d], kind, notes))
+                is_tested = fewest_stores and kind == tirx.ForKind.PARALLEL
+                own = notes | ({marks.FEWEST_STORES: fewest_stores} if is_tested else {})
+                place[d] = loops.enter_context(self.loop(extents[d], kind, own))
             yield place
 
     def vector(self, lanes: int) -> Any:

@@ -24,6 +24,12 @@ class Cpu:
     def lanes(self, element_bytes: int = FLOAT_BYTES) -> int:
         return max(self.vector_bytes // element_bytes, 1)
 
+    @property
+    def maskable(self) -> tuple[str, ...]:
+        """The types of which it can load or store just some lanes of a vector."""
+        words = ("float32", "int32", "uint32", "float64", "int64") * ("avx" in self.features)
+        return words + ("int8", "uint8", "int16", "uint16") * ("avx512bw" in self.features)
+
 
 def cpu_of(target: Target) -> Cpu:
     """The facts of an LLVM target. None comes from the machine that asks."""

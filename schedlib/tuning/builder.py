@@ -14,12 +14,12 @@ from tvm_ffi import StructuralKey
 
 from schedlib.base.errors import FAULTS, SchedlibError, cause_of
 from schedlib.base.options import Options
+from schedlib.building.whole import build_module
 from schedlib.finishing.steps.constants import Hoisted
 from schedlib.intrinsics.micro_kernels import MICRO_KERNELS
 from schedlib.intrinsics.micro_kernels.kernel import MicroKernel
 from schedlib.pipeline.dispatch import finish_all
 from schedlib.rules.size_ranges import SizeRange
-from schedlib.target.build import build_module
 from schedlib.target.objects import object_code
 from schedlib.target.resolve import target_config
 from schedlib.tuning.addons import CRASH_GUARD, STOPWATCH, compile_addon

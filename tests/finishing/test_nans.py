@@ -76,4 +76,4 @@ def test_a_clip_between_constants_is_free_unless_one_is_nan(low):
         builder.emit_func_output(relax.op.minimum(above, relax.const(2, "float32")))
     mod, data = schedlib.apply_schedule(builder.get()), with_nans((7, 45), share=0.2)
     np.testing.assert_array_equal(run_model(mod, data), np.clip(data, low, 2))
-    assert ("reinterpret" in mod.script()) == np.isnan(low)
+    assert ('float32("inf")' in mod.script()) == np.isnan(low)

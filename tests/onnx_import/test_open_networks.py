@@ -27,7 +27,7 @@ def test_a_long_window_has_no_test_in_its_inner_loop():
     serves(model, [normal(1, 1, 64)], [normal(2, 1, 130)], [normal(3, 1, 333)])
     depths = [
         f
-        for f in loops(scheduled(model)["conv1d"], tirx.ForKind.SERIAL)
+        for f in loops(scheduled(model)["fused_conv1d_transpose"], tirx.ForKind.SERIAL)
         if static(f.extent) in (32, 64)
     ]
     assert depths and not find(depths, tirx.IfThenElse)

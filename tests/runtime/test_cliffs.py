@@ -1,4 +1,4 @@
-"""What would make a right model slow: subnormal weights, and a library for too few threads."""
+"""What would make a right model slow: subnormal weights, too few threads, and copied inputs."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,7 @@ from support import relax_model, run_model
 from tvm import relax
 
 import schedlib
+from schedlib.runtime import tensors
 
 TINY, HUGE = np.float32(1e-40), np.float32(1e30)
 
@@ -58,3 +59,35 @@ def test_load_warns_of_many_more_threads_than_it_was_built_for():
     schedlib.load(built, threads=7)
     with pytest.warns(schedlib.SchedlibWarning, match="for 2 threads, so many of these 16"):
         schedlib.load(built, threads=16)
+
+
+def shifted(array, offset):
+    """A copy that starts so many bytes after a cache line does."""
+    memory = np.zeros(array.nbytes + 128, np.uint8)
+    start = -memory.ctypes.data % 64 + offset
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+ONES = relax.const(np.ones((64, 64), "float32"))
+
+
+@pytest.mark.parametrize(
+    ("build", "wanted", "is_copied"),
+    [
+        (lambda x: relax.op.matmul(ONES, x), lambda x: np.ones((64, 1)) * x.sum(0), False),
+        (lambda x: relax.op.exp(relax.op.reshape(x, [-1])), lambda x: np.exp(x.ravel()), False),
+        (lambda x: relax.op.reshape(x, [-1]), np.ravel, True),
+    ],
+)
+def test_kernels_read_an_input_where_it_lies(build, wanted, is_copied, monkeypatch):
+    x = np.random.default_rng(0).random((64, 64), "float32")
+    model, copies = schedlib.load(schedlib.compile(relax_model(build, x))), []
+    copy = tensors._copy
+    monkeypatch.setattr(tensors, "_copy", lambda *both: copies.append(copy(*both)))
+    for offset, count in ((0, 0), (4, is_copied), (1, 1)):
+        copies.clear()
+        (got,) = model(given := shifted(x, offset))
+        np.testing.assert_allclose(got, wanted(x), rtol=1e-5)
+        assert len(copies) == count and not np.shares_memory(got, given)

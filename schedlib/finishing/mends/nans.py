@@ -11,7 +11,7 @@ import numpy as np
 from tvm import ir, s_tir, tirx
 
 from schedlib.analysis.edits import constant_like, rewrite, sequence, with_parts
-from schedlib.analysis.ir import dtype_of, find, is_float, same, static, variables
+from schedlib.analysis.ir import dtype_of, find, is_float, op_name, same, static, variables
 from schedlib.analysis.reducers import ArgReduction
 from schedlib.base import marks
 
@@ -36,7 +36,11 @@ def keep_nans(body: tirx.Stmt, on_gpu: bool, constants: Collection[ir.Var] = ())
         a, b = (node.b, node.a) if is_number(node.a) else (node.a, node.b)
         if is_number(b):  # This order of operands makes it free.
             return tirx.Select(beats(b, a), b, a)
-        return tirx.Select(_is_nan(b, on_gpu), b, tirx.Select(beats(b, a), b, a))
+        chosen = tirx.Select(beats(b, a), b, a)
+        if on_gpu or dtype_of(node) not in ("float32", "float64"):
+            return tirx.Select(_is_nan(b, on_gpu), b, chosen)
+        # With `b` on both sides, LLVM would join the two tests, and lose its one instruction.
+        return tirx.Select(b <= constant_like(b, np.inf), chosen, constant_like(b, np.nan))
 
     return rewrite(body, (tirx.Max, tirx.Min), keep)
 
@@ -62,6 +66,16 @@ def compare_nans(body: tirx.Stmt, on_gpu: bool) -> tirx.Stmt:
         return ordered(node) if same(node.a, node.b) else node
 
     return rewrite(body, (tirx.Not, tirx.Cast, tirx.NE, tirx.EQ, tirx.LE, tirx.GE), mend)
+
+
+def find_nans_by_bits(body: tirx.Stmt) -> tirx.Stmt:
+    """On a CPU, `isnan` would make its whole loop scalar."""
+
+    def by_bits(call: ir.Call) -> ir.Expr:
+        is_asked = op_name(call) == "isnan" and _is_scalar_float(call.args[0])
+        return _is_nan(call.args[0]) if is_asked else call
+
+    return rewrite(body, ir.Call, by_bits)
 
 
 def spare_reducer_clamps(body: tirx.Stmt) -> tirx.Stmt:

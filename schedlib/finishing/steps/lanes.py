@@ -1,6 +1,6 @@
 """Vectorizing along a reduction: a partial result in each lane, folded together at the end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tvm import ir, tirx
@@ -11,6 +11,7 @@ from schedlib.analysis.loops import new_loop, registers, with_body
 from schedlib.analysis.reducers import ArgReduction, split_updates, updates
 from schedlib.base import marks
 from schedlib.finishing.mends.nans import rank_nans_first, ranked_step
+from schedlib.finishing.steps.masks import masked
 from schedlib.finishing.steps.sums import chained
 
 
@@ -23,11 +24,14 @@ class Phases:
     fold: tirx.Stmt
 
 
-def spread_over_lanes(body: tirx.Stmt) -> tirx.Stmt:
-    return rewrite(body, tirx.For, lambda f: _spread(f) if marks.LANES in f.annotations else f)
+def spread_over_lanes(body: tirx.Stmt, maskable: Sequence[str]) -> tirx.Stmt:
+    def visit(loop: tirx.For) -> tirx.Stmt:
+        return _spread(loop, maskable) if marks.LANES in loop.annotations else loop
+
+    return rewrite(body, tirx.For, visit)
 
 
-def _spread(loop: tirx.For) -> tirx.Stmt:
+def _spread(loop: tirx.For, maskable: Sequence[str]) -> tirx.Stmt:
     k, extent = loop.loop_var, static(loop.extent)
     lanes = 1 << (int(loop.annotations[marks.LANES]).bit_length() - 1)
     if static(loop.min) != 0:
@@ -42,12 +46,29 @@ def _spread(loop: tirx.For) -> tirx.Stmt:
 
     whole = loop.extent // lanes
     steps = [with_body(loop, phases.step(k * lanes, lanes), whole, drop=marks.LANES)]
-    if extent is None:
+    if extent is None and (
+        last := _first_lanes(phases.step(whole * lanes, lanes), loop.extent % lanes, maskable)
+    ):
+        steps.append(tirx.IfThenElse(loop.extent > 0, last, None))
+    elif extent is None:
         rest = phases.step(whole * lanes + k, 1)
         steps.append(with_body(loop, rest, loop.extent % lanes, drop=marks.LANES))
     elif extent % lanes:
         steps.append(phases.step(whole * lanes, extent % lanes))
     return sequence([*map(tirx.AllocBuffer, partials), phases.start, *steps, phases.fold])
+
+
+def _first_lanes(step: tirx.Stmt, count: ir.Expr, maskable: Sequence[str]) -> tirx.Stmt | None:
+    """A step in only so many lanes, if masks can do that."""
+
+    def guarded(loop: tirx.For) -> tirx.For:
+        if loop.kind != tirx.ForKind.VECTORIZED:
+            return loop
+        return with_body(loop, tirx.IfThenElse(loop.loop_var < count, loop.body, None))
+
+    step = rewrite(step, tirx.For, guarded)
+    vectors = [loop for loop in find(step, tirx.For) if loop.kind == tirx.ForKind.VECTORIZED]
+    return step if all(masked(vector, maskable) for vector in vectors) else None
 
 
 def _phases(

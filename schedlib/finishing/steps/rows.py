@@ -6,10 +6,8 @@ from typing import Any
 from tvm import ir, tirx
 
 from schedlib.analysis.edits import constant_like, rewrite, substitute
-from schedlib.analysis.ir import element_of, find, variables
+from schedlib.analysis.ir import ACCESSES, element_of, find, variables
 from schedlib.analysis.loops import with_body
-
-_ACCESSES = (ir.TensorLoad, tirx.BufferStore)
 
 
 def has_independent_rows(tile: tirx.Stmt, rows: Collection[ir.Var]) -> bool:
@@ -26,7 +24,7 @@ def has_independent_rows(tile: tirx.Stmt, rows: Collection[ir.Var]) -> bool:
             continue
         if variables(store.indices).isdisjoint(rows):
             return False
-        for access in map(element_of, find(store, _ACCESSES)):
+        for access in map(element_of, find(store, ACCESSES)):
             if access.source in own:
                 places.setdefault(access.source, set()).add(_place_of_row(access, rows))
     written = {store.buffer for store in find(tile, tirx.BufferStore)} - own
@@ -52,7 +50,7 @@ def moved_down(tile: tirx.Stmt, rows: Collection[ir.Var], first: ir.Var) -> tirx
             return loop
         return with_body(loop, substitute(loop.body, {loop.loop_var: lower[loop.loop_var]}))
 
-    return rewrite(rewrite(tile, tirx.For, in_loop), _ACCESSES, back)
+    return rewrite(rewrite(tile, tirx.For, in_loop), ACCESSES, back)
 
 
 def _place_of_row(access: ir.TensorLoad, rows: Collection[ir.Var]) -> int | None:

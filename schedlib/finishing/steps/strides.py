@@ -1,4 +1,4 @@
-"""Reading every second element as one long vector and a shuffle, instead of lane by lane."""
+"""Reading every second element as whole vectors and a shuffle, instead of lane by lane."""
 
 from tvm import ir, tirx
 
@@ -42,11 +42,14 @@ def _shuffled(loop: tirx.For) -> tirx.Stmt:
             return load
         if not can_load_ahead(load, loop):
             return load
-        start, length = substitute(last, {lane: constant_like(lane, 0)}), stride * (count - 1) + 1
-        ramp = tirx.Ramp(start, constant_like(start, 1), length)
-        run = tirx.BufferLoad(load.source, [*leading, ramp])
+        start = substitute(last, {lane: constant_like(lane, 0)})
+        # The last vector starts early, so that it ends on the last element that is wanted.
+        firsts = [*range(0, (stride - 1) * count, count), (stride - 1) * (count - 1)]
+        ramps = [tirx.Ramp(start + first, constant_like(start, 1), count) for first in firsts]
+        places = [first + i for first in firsts for i in range(count)]
+        vectors = [tirx.BufferLoad(load.source, [*leading, ramp]) for ramp in ramps]
+        shuffle = tirx.Shuffle(vectors, [places.index(i * stride) for i in range(count)])
         picked = registers([count], dtype_of(load.source), "picked")
-        shuffle = tirx.Shuffle([run], list(range(0, length, stride)))
         ahead.append(tirx.AllocBuffer(picked))
         ahead.append(tirx.BufferStore(picked, shuffle, [tirx.Ramp(0, 1, count)]))
         return tirx.BufferLoad(picked, [lane])

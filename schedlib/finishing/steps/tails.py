@@ -7,7 +7,7 @@ padded, nothing is computed twice, and any term or reducer stays right.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -16,9 +16,21 @@ from tvm import ir, sym, tirx
 from schedlib.analysis.affine import Affine
 from schedlib.analysis.edits import constant_like, rewrite, sequence, substitute
 from schedlib.analysis.effects import may_trap
-from schedlib.analysis.ir import ceil_div, conjuncts, find, is_empty, same, static, variables
+from schedlib.analysis.ir import (
+    ceil_div,
+    conjuncts,
+    dtype_of,
+    element_of,
+    find,
+    is_empty,
+    perfect_nest,
+    same,
+    static,
+    variables,
+)
 from schedlib.analysis.loops import map_children, with_body
 from schedlib.base import marks
+from schedlib.finishing.steps.masks import masked
 from schedlib.finishing.steps.rows import has_independent_rows, moved_down
 
 Extents = dict[ir.Var, int | None]
@@ -43,11 +55,12 @@ class Guard:
         return reduce(tirx.Add, [var * c for var, c in self.terms.items()]) < room
 
 
-def peel_tails(body: tirx.Stmt) -> tirx.Stmt:
+def peel_tails(body: tirx.Stmt, maskable: Sequence[str] = ()) -> tirx.Stmt:
+    """`maskable` are the types that a later step can load in some lanes only."""
     scratch = {alloc.buffer for alloc in find(body, tirx.AllocBuffer)}
     if is_open := any(static(loop.extent) is None for loop in find(body, tirx.For)):
         sizes = variables(body) - _extents(body).keys()
-        body = _overrun(body, scratch, sizes, sym.Analyzer())
+        body = _overrun(body, scratch, sizes, maskable, sym.Analyzer())
     return _peel(sym.Analyzer(), is_open and _edges_cost_little(body), body)
 
 
@@ -60,17 +73,21 @@ def _edges_cost_little(body: tirx.Stmt) -> bool:
 
 
 def _overrun(
-    stmt: tirx.Stmt, scratch: set[ir.Var], sizes: set[ir.Var], analyzer: sym.Analyzer
+    stmt: tirx.Stmt,
+    scratch: set[ir.Var],
+    sizes: set[ir.Var],
+    maskable: Sequence[str],
+    analyzer: sym.Analyzer,
 ) -> tirx.Stmt:
     """Let a vector of accumulators run past a symbolic extent, where it touches only scratch.
 
     Such an edge cannot be cut to size ahead of time. The extra lanes are never written back.
     """
     if not isinstance(stmt, tirx.For):
-        return map_children(stmt, lambda child: _overrun(child, scratch, sizes, analyzer))
+        return map_children(stmt, lambda child: _overrun(child, scratch, sizes, maskable, analyzer))
     analyzer.bind(stmt.loop_var, ir.Range.from_min_extent(stmt.min, stmt.extent), True)
     if stmt.kind != tirx.ForKind.VECTORIZED:
-        return with_body(stmt, _overrun(stmt.body, scratch, sizes, analyzer))
+        return with_body(stmt, _overrun(stmt.body, scratch, sizes, maskable, analyzer))
     stores = find(stmt, tirx.BufferStore)
     if not all(store.buffer in scratch and store.buffer.scope() == "local" for store in stores):
         return stmt
@@ -78,10 +95,12 @@ def _overrun(
     if is_start and all(_is_inside(s.buffer, s.indices, analyzer) for s in stores):
         # An accumulator that may go unset lives on from the last tile, and then all of them spill.
         return _refine(stmt, _extents(stmt), lambda g: bool(variables(g.room) & sizes) or None)
-    return _in_whole_vectors(stmt, scratch, analyzer)
+    return _in_whole_vectors(stmt, scratch, maskable, analyzer)
 
 
-def _in_whole_vectors(vector: tirx.For, scratch: set[ir.Var], analyzer: sym.Analyzer) -> tirx.Stmt:
+def _in_whole_vectors(
+    vector: tirx.For, scratch: set[ir.Var], maskable: Sequence[str], analyzer: sym.Analyzer
+) -> tirx.Stmt:
     """A vector with at least one lane to compute is computed whole, if that is safe."""
     lane, extents, stores = vector.loop_var, _extents(vector), find(vector, tirx.BufferStore)
 
@@ -89,13 +108,25 @@ def _in_whole_vectors(vector: tirx.For, scratch: set[ir.Var], analyzer: sym.Anal
         is_open_ended = lane in guard.terms and analyzer.modular_set(guard.room).coeff == 1
         return tirx.LT(constant_like(lane, 0), guard.room) if is_open_ended else None
 
-    if all(loosen(guard) is None for guard in _guards(vector, extents)):
+    def is_safe(element: ir.TensorLoad) -> bool:
+        buffer, indices = element.source, element.indices
+        is_scratch = buffer in scratch and _is_inside(buffer, indices, analyzer, lane)
+        return is_scratch or lane not in variables(indices)
+
+    edges = [guard for guard in _guards(vector, extents) if loosen(guard) is not None]
+    if not edges or may_trap([store.value for store in stores]):
         return vector
-    moving = [load for load in find(vector, ir.TensorLoad) if lane in variables(load.indices)]
-    accesses = [(s.buffer, s.indices) for s in stores] + [(x.source, x.indices) for x in moving]
-    is_safe = all(b in scratch and _is_inside(b, at, analyzer, lane) for b, at in accesses)
-    is_safe = is_safe and not may_trap([store.value for store in stores])
-    return _refine(vector, extents, loosen) if is_safe else vector
+    if not all(store.buffer in scratch and is_safe(element_of(store)) for store in stores):
+        return vector
+    if all(map(is_safe, find(vector, ir.TensorLoad))):
+        return _refine(vector, extents, loosen)
+    is_live = reduce(tirx.And, [lane * edge.terms[lane] < edge.room for edge in edges])
+
+    def if_live(load: ir.TensorLoad) -> ir.Expr:
+        return load if is_safe(load) else tirx.if_then_else(is_live, load, constant_like(load, 0))
+
+    whole = rewrite(_refine(vector, extents, loosen), ir.TensorLoad, if_live)
+    return whole if len(extents) == 1 and masked(whole, maskable) else vector
 
 
 def _is_inside(
@@ -119,7 +150,19 @@ def _peel(analyzer: sym.Analyzer, in_pieces: bool, stmt: tirx.Stmt, done: Rooms 
     analyzer.bind(stmt.loop_var, ir.Range.from_min_extent(stmt.min, stmt.extent), True)
     if marks.TILE in stmt.annotations:
         return with_body(stmt, _version(stmt.body, analyzer, peel, (), in_pieces), drop=marks.TILE)
-    return with_body(stmt, peel(stmt.body, done))
+    return with_body(stmt, peel(stmt.body, done), _live_steps(stmt))
+
+
+def _live_steps(loop: tirx.For) -> ir.Expr:
+    """Of a plain nest around a vector, such as a copy's: those before an open edge."""
+    (*outer, vector), body = perfect_nest(loop)
+    is_plain = all(x.kind == tirx.ForKind.SERIAL and not x.annotations for x in outer)
+    is_guarded = isinstance(body, tirx.IfThenElse) and isinstance(body.then_case, tirx.BufferStore)
+    if not (is_plain and is_guarded and vector.kind == tirx.ForKind.VECTORIZED and len(outer) > 1):
+        return loop.extent
+    guards = [g for g in _guards(body, _extents(loop)) if loop.loop_var in g.terms]
+    steps = [ceil_div(g.room, g.terms[loop.loop_var]).astype(dtype_of(loop.extent)) for g in guards]
+    return reduce(tirx.min, steps, loop.extent)
 
 
 def _version(

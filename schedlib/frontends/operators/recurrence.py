@@ -1,82 +1,21 @@
-"""RNN, GRU and LSTM, of any length. Their gates are in ONNX's order.
+"""RNN, GRU and LSTM, of any length.
 
 The inputs' share of every gate is one matrix product over all the steps. One kernel then walks
-through the steps, with a thread for each direction and sequence.
+through the steps, with a thread for each direction and sequence. `compile` has a faster form of it.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 from tvm import ir, te, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
+from schedlib.base import marks
 from schedlib.frontends.emitter import Emitter
+from schedlib.graph.cells import Cell
 
-Activation = Callable[[Any], Any]
-
-GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 USUAL = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
-ACTIVATIONS: dict[str, Activation] = {
-    "relu": lambda x: tirx.Select(x < 0, tirx.const(0, x.ty.dtype), x),
-    "sigmoid": tirx.sigmoid,
-    "softsign": lambda x: x / (tirx.abs(x) + 1),
-    "tanh": tirx.tanh,
-}
-
-
-@dataclass(frozen=True)
-class Cell:
-    kind: str
-    size: int
-    activations: list[Activation]
-    clip: float | None
-    resets_late: bool  # GRU's linear_before_reset
-    couples_gates: bool  # LSTM's input_forget
-
-    def activated(self, which: int, x: Any) -> Any:
-        if self.clip:
-            limit = tirx.const(self.clip, x.ty.dtype)
-            x = tirx.Select(x > limit, limit, tirx.Select(x < -limit, -limit, x))
-        return self.activations[which](x)
-
-    def step(self, given: Any, weights: Any, bias: Any, peephole: Any, h: Any, c: Any) -> None:
-        """Update `h` and `c`. `given` reads the inputs' share of the gates."""
-        n, gates = self.size, GATES[self.kind]
-        own = T.alloc_buffer([gates * n], h.ty.dtype)
-
-        def project(state: Any, first: int, count: int) -> None:
-            with T.serial(first * n, (first + count) * n) as j:
-                T.buffer_store(own, bias(j), [j])
-            with T.serial(0, n) as k, T.serial(first * n, (first + count) * n) as j:
-                T.buffer_store(own, own[j] + state[k] * weights(k, j), [j])
-
-        def total(gate: int, j: Any) -> Any:
-            return given(gate * n + j) + own[gate * n + j]
-
-        resets_early = self.kind == "GRU" and not self.resets_late
-        project(h, 0, gates - resets_early)
-        if resets_early:
-            with T.serial(0, n) as j:
-                T.buffer_store(c, self.activated(0, total(1, j)) * h[j], [j])
-            project(c, 2, 1)
-        with T.serial(0, n) as j:
-            if self.kind == "RNN":
-                new = self.activated(0, total(0, j))
-            elif self.kind == "GRU":
-                reset = self.activated(0, total(1, j)) if self.resets_late else 1
-                fresh = self.activated(1, given(2 * n + j) + own[2 * n + j] * reset)
-                new = fresh + self.activated(0, total(0, j)) * (h[j] - fresh)
-            else:
-                admit, forget = (
-                    self.activated(0, total(g, j) + peephole(g * n + j) * c[j]) for g in (0, 2)
-                )
-                kept = (1 - admit if self.couples_gates else forget) * c[j]
-                T.buffer_store(c, kept + admit * self.activated(1, total(3, j)), [j])
-                shown = self.activated(0, total(1, j) + peephole(n + j) * c[j])
-                new = shown * self.activations[2](c[j])
-            T.buffer_store(h, new, [j])
 
 
 def walked(emit: Emitter, cell: Cell, operands: list[Any], is_reversed: bool = False) -> ir.Expr:
@@ -97,9 +36,37 @@ def walked(emit: Emitter, cell: Cell, operands: list[Any], is_reversed: bool = F
         )
 
     builder = emit.builder
+    notes = {marks.CELL: msgspec.json.encode(cell).decode(), marks.REVERSED: int(is_reversed)}
     return builder.emit_te(
-        kernel, *map(builder.emit, operands), primfunc_name_hint=cell.kind.lower()
+        kernel,
+        *map(builder.emit, operands),
+        primfunc_name_hint=cell.kind.lower(),
+        primfunc_attrs=notes,
     )
+
+
+def _step(cell: Cell, given: Any, weights: Any, bias: Any, peephole: Any, h: Any, c: Any) -> None:
+    """Update `h` and `c`. `given` reads the inputs' share of the gates."""
+    n = cell.size
+    own = T.alloc_buffer([cell.gates * n], h.ty.dtype)
+
+    def project(state: Any, first: int, count: int) -> None:
+        with T.serial(first * n, (first + count) * n) as j:
+            T.buffer_store(own, bias(j), [j])
+        with T.serial(0, n) as k, T.serial(first * n, (first + count) * n) as j:
+            T.buffer_store(own, own[j] + state[k] * weights(k, j), [j])
+
+    def store(element: Any, value: Any) -> None:
+        T.buffer_store(element.source, value, element.indices)
+
+    project(h, 0, cell.gates - cell.resets_early)
+    if cell.resets_early:
+        with T.serial(0, n) as j:
+            store(c[j], cell.activated(0, given(n + j) + own[n + j]) * h[j])
+        project(c, 2, 1)
+    with T.serial(0, n) as j:
+        by_gate = [lambda gate, f=f: f(gate * n + j) for f in (given, own.__getitem__, peephole)]
+        store(h[j], cell.next_h(by_gate[0], by_gate[1], by_gate[2], h[j], c[j], store))
 
 
 def _walk(cell: Cell, is_reversed: bool, inputs: Any, outputs: Any) -> tirx.Stmt:
@@ -115,7 +82,8 @@ def _walk(cell: Cell, is_reversed: bool, inputs: Any, outputs: Any) -> tirx.Stmt
                 T.buffer_store(state, start[d, b, j], [j])
         with T.serial(0, length) as count:
             t = tirx.Select(d + int(is_reversed) > 0, length - 1 - count, count)
-            cell.step(
+            _step(
+                cell,
                 lambda j: given[t, b, d, j],
                 lambda k, j: weights[d, k, j],
                 lambda j: biases[d, j],

@@ -13,9 +13,10 @@ from tvm.relax import op
 
 from schedlib.base.errors import SchedlibError
 from schedlib.frontends.emitter import dims
-from schedlib.frontends.operators.recurrence import ACTIVATIONS, USUAL, Cell, walked
+from schedlib.frontends.operators.recurrence import USUAL, walked
 from schedlib.frontends.torch.decompositions import OURS, widened
 from schedlib.frontends.torch.table import Call, converts
+from schedlib.graph.cells import Cell
 
 aten = torch.ops.aten
 # Each operator's cell and activations, and its gates in the kernel's order.
@@ -48,8 +49,7 @@ def _steps(emit: Call, name: str, given: Any, weights: Any, biases: Any, *others
         raise SchedlibError("proj_size")
     steps, (directions, batch, size) = dims(given)[0], dims(h)
     emit.extents.assume_at_most(1, steps)
-    functions = [ACTIVATIONS[each] for each in activations]
-    cell = Cell(kind, size, functions, clip=None, resets_late=True, couples_gates=False)
+    cell = Cell(kind, size, activations, clip=None, resets_late=True, couples_gates=False)
     peepholes = op.zeros([directions, 3 * size], emit.dtype)
     lengths: ir.Expr = emit.compute([batch], lambda _, count: count[0], [steps])
     return emit.unpacked(walked(emit, cell, [given, weights, biases, peepholes, lengths, h, c]))

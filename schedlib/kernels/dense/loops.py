@@ -11,23 +11,28 @@
                     C[ir, jr] = epilogue(C_tile)
 
 `pc` usually has one step. When it has more, the task's block of C waits in a buffer between
-steps, and the epilogue follows the last.
+steps, and the epilogue follows the last. An epilogue that transposes waits for a band of strips.
 
 The micro-kernel is the `⊗`, and the variant says which way its vectors run.
 """
 
+import math
 from functools import partial
 
 from tvm.s_tir.schedule import LoopRV
 
+from schedlib.analysis.contraction import Contraction, innermost_axis
 from schedlib.analysis.dataflow import Member
+from schedlib.analysis.ir import ceil_div
 from schedlib.analysis.stages import Axis
 from schedlib.base import marks
-from schedlib.kernels.dense.packing import add_pack, inline_padding, place_pack
+from schedlib.kernels.dense.packing import add_pack, inline_padding, pad_by_strip, place_pack
 from schedlib.kernels.dense.variants import Nest, Tiling, Variant
 from schedlib.schedules import partition, steps
 from schedlib.schedules.epilogue import attach, claim_epilogue, store_innermost
 from schedlib.schedules.program import Program
+
+_SQUARE, _BAND_ROWS = 8, 48
 
 
 def schedule_dense(program: Program, variant: Variant, tiling: Tiling) -> None:
@@ -37,15 +42,20 @@ def schedule_dense(program: Program, variant: Variant, tiling: Tiling) -> None:
     whole, panels = variant.add_packs(pack, tiling.tile_n) if tiling.packed else ([], [])
     for operand in tiling.padded_in_place:
         inline_padding(program, view, operand)
-    epilogue = claim_epilogue(program, stage, "global" if tiling.block_k else "local")
+    turning = [] if tiling.block_k or variant.turned else _turning(program, view)
+    scope = "global" if tiling.block_k else "local"
+    epilogue = claim_epilogue(program, stage, scope, but=[member.stage for member in turning])
 
-    nest = _tile(program, variant, tiling)
+    nest = _tile(program, variant, tiling, is_banded=bool(turning))
     task = nest.tasks[-1]
 
     for copy in strips + whole:
         place_pack(program, copy, style, inside=None)
     for copy in panels:
         place_pack(program, copy, style, inside=None if tiling.share_panels else nest.pc or task)
+
+    for operand in tiling.padded_by_strip:
+        pad_by_strip(program, view, operand, style, nest.band)
 
     attach(program, epilogue, task if nest.pc else nest.jr)
     if turned := variant.turned:
@@ -57,6 +67,10 @@ def schedule_dense(program: Program, variant: Variant, tiling: Tiling) -> None:
         # Only what leaves the tile is transposed back.
         stays = all(program.is_private(buffer, group) for buffer in member.stage.outputs)
         _write_back(program, member, writing, turned, stays, from_registers=not nest.pc)
+
+    attach(program, turning, nest.band)
+    for member in turning:
+        _write_turned(program, member, style)
 
     # This follows the write-back, which would take a last, partial vector for a whole one.
     vectors = variant.vectorize(sch, nest, tiling)
@@ -71,7 +85,7 @@ def schedule_dense(program: Program, variant: Variant, tiling: Tiling) -> None:
         sch.annotate(nest.depth[-1], marks.PREFETCH, 1)
 
 
-def _tile(program: Program, variant: Variant, tiling: Tiling) -> Nest:
+def _tile(program: Program, variant: Variant, tiling: Tiling, is_banded: bool) -> Nest:
     sch, view, stage = program.sch, variant.view, variant.view.stage
     loops = program.loops(stage)
 
@@ -80,14 +94,16 @@ def _tile(program: Program, variant: Variant, tiling: Tiling) -> Nest:
 
     rows = {axis: loop_of(axis) for axis in view.outer_rows}
     ir, tile_rows = steps.split(sch, loop_of(view.row), tiling.tile_m)
+    strips = _strips_in_a_band(tiling.tile_m) if is_banded else 1
+    band, *within = steps.split(sch, ir, strips) if is_banded else [ir]
     if view.blocked_row in rows:
         ic, rows[view.blocked_row] = steps.split(sch, rows[view.blocked_row], tiling.row_steps)
     else:
-        ic, ir = steps.split(sch, ir, tiling.row_steps)
+        ic, band = steps.split(sch, band, ceil_div(tiling.row_steps, strips))
 
     jc, jr, tile_columns = steps.split(sch, loop_of(view.column), tiling.panels, tiling.tile_n)
 
-    depth = {axis: loop_of(axis) for axis in stage.reduced}
+    depth = {axis: loop_of(axis) for axis in variant.depth_order}
     pc = None
     if tiling.block_k and view.blocked_depth:
         pc, depth[view.blocked_depth] = steps.split(sch, depth[view.blocked_depth], tiling.block_k)
@@ -102,8 +118,29 @@ def _tile(program: Program, variant: Variant, tiling: Tiling) -> Nest:
     tasks = [*loops.values(), *batch, *blocks]  # What is left in `loops` has extent 1.
     tile = [tile_rows, tile_columns]
     kernel = [*k, *k_unrolled, *tile] if tiling.reorder else [*tile, *k, *k_unrolled]
-    sch.reorder(*tasks, *filter(None, [pc, *rows.values(), ir, jr, *kernel, *group]))
-    return Nest(tasks[len(loops) :], pc, jr, k, k_unrolled, tile_rows, tile_columns)
+    sch.reorder(*tasks, *filter(None, [pc, *rows.values(), band, *within, jr, *kernel, *group]))
+    return Nest(tasks[len(loops) :], pc, band, jr, k, k_unrolled, tile_rows, tile_columns)
+
+
+def _turning(program: Program, view: Contraction) -> list[Member]:
+    """The epilogue from its first stage that stores the tile's rows side by side."""
+    members = program.epilogue(view.stage) if view.row and view.column else []
+    for position, member in enumerate(members):
+        if innermost_axis(member.stage.writes[0]) is member.axes[view.row]:  # type: ignore[index]
+            return members[position:]
+    return []
+
+
+def _strips_in_a_band(tile_m: int) -> int:
+    """Whole squares of a transpose, and a few cache lines of each column."""
+    strips = _SQUARE // math.gcd(tile_m, _SQUARE)
+    return strips * ceil_div(_BAND_ROWS, strips * tile_m)
+
+
+def _write_turned(program: Program, member: Member, style: steps.Style) -> None:
+    """A few columns at a time, so that their lines are filled while they are in L1."""
+    loops = steps.vectorize_map(program.sch, style, member.stage, program.moved_loops(member.stage))
+    steps.reorder(program.sch, *loops[:-3:-1])
 
 
 def _write_back(

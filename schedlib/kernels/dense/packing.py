@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
-from schedlib.analysis.contraction import Contraction
+from schedlib.analysis.contraction import Contraction, innermost_axis
 from schedlib.analysis.ir import static
 from schedlib.analysis.stages import Access, Axis, Stage
 from schedlib.base import marks
 from schedlib.schedules import partition, steps
 from schedlib.schedules.program import Program
+from schedlib.target.cpu import cpu_of
 
 
 @dataclass(frozen=True)
@@ -97,12 +98,41 @@ def place_pack(program: Program, pack: Pack, style: steps.Style, inside: LoopRV 
 
 def inline_padding(program: Program, view: Contraction, operand: Access) -> None:
     """Test for the border at each load, if that test is the same for a whole vector."""
-    padding = program.prologue(view.stage, operand)
-    if not padding or padding.is_costly:
-        return
-    padded = {d for axis in padding.conditioned_axes for d in padding.writes[0].dimensions(axis)}
-    if padded and view.column and padded.isdisjoint(operand.dimensions(view.column)):
+    padding = _padding_of(program, view, operand)
+    if padding and not _pads_columns(padding, view, operand):
         program.sch.compute_inline(program.take(padding))
+
+
+def pad_by_strip(
+    program: Program, view: Contraction, operand: Access, style: steps.Style, strips: LoopRV
+) -> None:
+    """Where the border crosses the vectors, each strip makes its own padded copy, in L1."""
+    padding = _padding_of(program, view, operand)
+    if not (padding and padding.spatial and _pads_columns(padding, view, operand)):
+        return
+    program.sch.compute_at(program.take(padding), strips, preserve_unit_loops=True)
+    loops = program.moved_loops(padding)
+    if not {access.dtype for access in padding.reads + padding.writes} <= {
+        *cpu_of(program.target).maskable
+    }:
+        steps.vectorize_map(program.sch, style, padding, loops)
+        return
+    # With the rows inside, each vector's mask is worked out once.
+    vectors, lanes = steps.split(
+        program.sch, loops.pop(innermost_axis(padding.writes[0])), style.lanes
+    )
+    steps.reorder(program.sch, vectors, *loops.values(), lanes)
+    steps.vectorize(program.sch, style, lanes)
+
+
+def _padding_of(program: Program, view: Contraction, operand: Access) -> Stage | None:
+    maker = program.prologue(view.stage, operand)
+    return maker if maker and maker.conditioned_axes and not maker.is_costly else None
+
+
+def _pads_columns(padding: Stage, view: Contraction, operand: Access) -> bool:
+    padded = {d for axis in padding.conditioned_axes for d in padding.writes[0].dimensions(axis)}
+    return not view.column or not padded.isdisjoint(operand.dimensions(view.column))
 
 
 def _interleave(

@@ -22,6 +22,8 @@ from schedlib.schedules.knobs import Values, suggest, withdraw
 from schedlib.schedules.partition import even_part, parts
 from schedlib.schedules.program import Program
 from schedlib.schedules.rule import Names, Sizes, knob, switch
+from schedlib.target.cpu import FLOAT_BYTES
+from schedlib.target.microarchitectures import LINE_BYTES
 
 _VARIANTS = ("outer", "transposed", "dot")
 _SPLITS = ("columns", "rows")
@@ -59,6 +61,8 @@ class RegisterTiles(CpuRule[Contraction]):
             variant = Variant(view, self.cpu)
             withdraw(self.knobs, "instruction")
         style = self.style(variant.lanes)
+        if self.may_be_long and self.cycles_per_waking() <= self.cpu.chip.wake_cycles:
+            style = self.alone_if_short(style, view.stage.guessed_iterations)
         if self._is_too_long_unrolled():
             style = replace(style, unroll=False)
             withdraw(self.knobs, "unroll")
@@ -80,6 +84,9 @@ class RegisterTiles(CpuRule[Contraction]):
             packed=self.is_packed,
             packed_strips=self.strided_strips if self.is_packed else [],
             padded_in_place=variant.windows if view.depth <= _SMALL_WINDOW else [],
+            padded_by_strip=[
+                o for o in variant.windows if set(view.stage.spatial) <= o.axes and not block_k
+            ],
             prefetch=self.blocks.prefetch,
         )
         schedule_dense(self.program, variant, tiling)
@@ -106,7 +113,7 @@ class RegisterTiles(CpuRule[Contraction]):
     @knob(_UNROLLED)
     def tile_k(self) -> Sizes:
         sums = self.tile[0] * self.model.vectors(self.tile[1])
-        k = self.view.stage.reduced[-1].guessed_size
+        k = self.model.variant.depth_order[-1].guessed_size
         return self.model.variant.unrolling(sums), [n for n in (1, 2, 4, min(k, 8)) if n <= k]
 
     # Packing.
@@ -255,6 +262,11 @@ class RegisterTiles(CpuRule[Contraction]):
     def least_cycles(self, instruction: str) -> float:
         return min(map(self._least_cycles, self.usable[instruction].values()))
 
+    @property
+    def may_be_long(self) -> bool:
+        """An open product has ranges for that."""
+        return not self.view.stage.is_static and not is_contraction(self.view.stage)
+
     def cycles_per_waking(self) -> float:
         return self._least_cycles(self.model) / (2 if self.model.variant.kernel.packed_as else 1)
 
@@ -319,6 +331,9 @@ def _tiles(model: TileModel, tile_n: int | None = None) -> list[tuple[int, int]]
     if shapes := model.variant.kernel.shapes:
         return [shape for shape in shapes if tile_n in (None, shape[1])] or [(1, tile_n or step)]
     widths = {_fit_columns(model, step * n) for n in range(1, _MAX_TILE_VECTORS + 1)}
+    if view.windows and view.column and not view.column.is_static:
+        # Its columns share nothing, and a wide tile would most often be an edge.
+        widths = {max(step, LINE_BYTES // FLOAT_BYTES)}
     # With an unknown count of rows, a tile of each lesser height is compiled too.
     is_open = view.row is not None and not view.row.is_static
     tallest = (8 if model.cpu.vector_bytes == 64 else 6) if is_open else _MAX_TILE_ROWS

@@ -11,7 +11,8 @@ from tvm.s_tir.schedule import LoopRV
 from schedlib.analysis.contraction import Contraction
 from schedlib.analysis.ir import ceil_div
 from schedlib.analysis.packed_words import fields_in_a_word
-from schedlib.analysis.stages import Access, guessed_volume
+from schedlib.analysis.reducers import split_updates
+from schedlib.analysis.stages import Access, Axis, guessed_volume
 from schedlib.base import marks
 from schedlib.intrinsics.micro_kernels.kernel import PLAIN, MicroKernel
 from schedlib.kernels.dense.packing import Pack
@@ -34,6 +35,7 @@ class Tiling:
     packed: bool
     packed_strips: list[Access]
     padded_in_place: list[Access]
+    padded_by_strip: list[Access]
     prefetch: bool
 
 
@@ -41,6 +43,7 @@ class Tiling:
 class Nest:
     tasks: list[LoopRV]
     pc: LoopRV | None
+    band: LoopRV  # one strip, or as many as a transpose takes at once
     jr: LoopRV
     depth: list[LoopRV]
     unrolled_depth: list[LoopRV]
@@ -75,6 +78,18 @@ class Variant:
         axis = self.vector_axis
         return [o for o in self.vector_operands if axis and o.stride(axis) not in (0, 1)]
 
+    @cached_property
+    def depth_order(self) -> list[Axis]:
+        """Last come the taps that slide along the rows, so that those share what they load."""
+        row, summed = self.view.row, self.view.stage.reduced
+        if not (self.windows and row and split_updates(self.view.stage.block.body)):
+            return summed
+        window = self.windows[0]
+        is_free = self.step_depth == 1 and len(self.view.stage.writes) == 1
+        return sorted(
+            summed, key=lambda k: is_free and window.dimensions(k) == window.dimensions(row)
+        )
+
     def widened(self, operand: Access) -> str | None:
         """The type that packing gives an operand, if it is not its own. Weights stay small."""
         is_weights = operand in self.panels and operand.buffer in self._constants
@@ -92,7 +107,7 @@ class Variant:
 
     def unrolling(self, sums: int) -> int:
         """Enough steps to hide the loop."""
-        stage, k = self.view.stage, self.view.stage.reduced[-1]
+        stage, k = self.view.stage, self.depth_order[-1]
         if self.kernel.group > 1 or not k.is_static:
             return 1
         if (fields := fields_in_a_word(stage)) > 1:

@@ -1,7 +1,5 @@
 """The rules for what is bound by memory: the stages of a row, and elementwise stages."""
 
-import math
-from dataclasses import replace
 from functools import cached_property
 
 from schedlib.analysis.contraction import innermost_axis
@@ -76,12 +74,15 @@ class Elementwise(Streaming):
     families = ("elementwise",)
     vectors = size(1, [1, 2, 4], range(1, 17))
 
+    @property
+    def may_be_long(self) -> bool:
+        """Its guessed size says little, and its code is cheap to repeat."""
+        return not self.view[0].stage.is_static
+
     def apply(self) -> None:
         stage, style = self.view[0].stage, self.style(self.lanes)
-        if not stage.is_static:  # Its guessed size says little, and its code is cheap to repeat.
-            stores = sum(member.stage.guessed_iterations for member in self.view)
-            share = self.cpu.chip.wake_cycles / self.cycles_per_waking()
-            style = replace(style, fewest_stores=math.ceil(stores * share))
+        if self.may_be_long:
+            style = self.alone_if_short(style, sum(m.stage.guessed_iterations for m in self.view))
         schedule_elementwise(self.program, stage, style, self.vectors)
 
 

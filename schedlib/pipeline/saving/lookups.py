@@ -14,7 +14,7 @@ from tvm.runtime import Module, Tensor
 
 from schedlib.analysis.ir import op_name
 from schedlib.base import ffi
-from schedlib.base.tensors import bytes_of, size_in_bytes
+from schedlib.base.tensors import memory_of, size_in_bytes
 from schedlib.graph.rewriter import Graph, is_constant, rewrite_graph, with_arguments
 
 # A weight is `ONE_WEIGHT(ALL_WEIGHTS(), number)`. The first name is TVM's.
@@ -34,7 +34,7 @@ class _Weights:
         self._alike: dict[Any, list[int]] = defaultdict(list)
 
     def number(self, tensor: Tensor) -> int:
-        memory = bytes_of(tensor)
+        memory = memory_of(tensor)
         sample = memory[:: len(memory) // _SAMPLES | 1].tobytes()
         alike = self._alike[tuple(tensor.shape), str(tensor.dtype), sample]
         for number in alike:

@@ -7,7 +7,7 @@ import tvm
 from tvm.runtime import Tensor
 from tvm.target import Target
 
-from schedlib.base.tensors import bytes_of
+from schedlib.base.tensors import memory_of
 from schedlib.pipeline.saving import elf
 from schedlib.pipeline.saving.lookups import ALL_WEIGHTS, ONE_WEIGHT
 from schedlib.target.objects import compile_llvm
@@ -37,7 +37,7 @@ def write_objects(weights: Sequence[Tensor], target: Target, folder: Path) -> li
     named = {f"schedlib_weight_{number}": weight for number, weight in enumerate(weights)}
     table, data = folder / "weights_table.o", folder / "weights_data.o"
     table.write_bytes(code := compile_llvm(_source(named), target))
-    elf.write_data(data, {name: bytes_of(weight) for name, weight in named.items()}, like=code)
+    elf.write_data(data, {name: memory_of(weight) for name, weight in named.items()}, like=code)
     return [table, data]
 
 

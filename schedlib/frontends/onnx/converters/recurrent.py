@@ -8,7 +8,8 @@ from tvm.relax import op
 from schedlib.base.errors import SchedlibError
 from schedlib.frontends.extents import expression
 from schedlib.frontends.onnx.node import Node, converts
-from schedlib.frontends.operators.recurrence import ACTIVATIONS, GATES, USUAL, Cell, walked
+from schedlib.frontends.operators.recurrence import USUAL, walked
+from schedlib.graph.cells import ACTIVATIONS, Cell
 
 
 def _cell(node: Node, directions: int) -> Cell:
@@ -22,7 +23,7 @@ def _cell(node: Node, directions: int) -> Cell:
     if unknown := sorted(set(names) - ACTIVATIONS.keys()):
         raise SchedlibError(f"the activation {unknown[0]} is not supported")
     switches = (bool(node.get(name, 0)) for name in ("linear_before_reset", "input_forget"))
-    return Cell(kind, size, [ACTIVATIONS[name] for name in names], node.get("clip"), *switches)
+    return Cell(kind, size, names, node.get("clip"), *switches)
 
 
 @converts("RNN GRU LSTM")
@@ -31,7 +32,7 @@ def _recurrent(node: Node) -> Any:
         raise SchedlibError(f"it takes float32 or float64, not {dtype}")
     direction = node.choice("direction", "forward", "reverse", "bidirectional")
     cell = _cell(node, directions := 1 + (direction == "bidirectional"))
-    is_batch_first, width = node.get("layout", 0), GATES[cell.kind] * cell.size
+    is_batch_first, width = node.get("layout", 0), cell.gates * cell.size
 
     def swapped(value: Any) -> Any:
         return op.permute_dims(value, [1, 0, 2]) if is_batch_first else value
