@@ -62,7 +62,7 @@ def computed_in_place(node: Any, stores: Iterable[tirx.BufferStore]) -> Any:
 def with_buffer_moved(
     func: tirx.PrimFunc, old: ir.Var, new: ir.Var, place: Callable[[list[Any]], list[Any]]
 ) -> tirx.PrimFunc:
-    """`func` with a parameter's elements in another buffer, at reordered or shifted indices."""
+    """`func` with one buffer's elements in another, at reordered or shifted indices."""
 
     def move(region: tirx.BufferRegion) -> tirx.BufferRegion:
         if not region.source.same_as(old):
@@ -73,7 +73,9 @@ def with_buffer_moved(
         return tirx.BufferRegion(new, [*map(ir.Range.from_min_extent, starts, sizes)])
 
     def declare(block: s_tir.SBlock) -> s_tir.SBlock:
-        return with_parts(block, reads=[*map(move, block.reads)], writes=[*map(move, block.writes)])
+        regions = {"reads": [*map(move, block.reads)], "writes": [*map(move, block.writes)]}
+        scratch = [new if buffer.same_as(old) else buffer for buffer in block.alloc_buffers]
+        return with_parts(block, alloc_buffers=scratch, **regions)
 
     body = move_accesses(func.body, {old: lambda *at: (new, place(list(at)))})
     params = [new if param.same_as(old) else param for param in func.params]

@@ -1,8 +1,9 @@
 """Other ways to compute what `prepare` emits, which itself may never change."""
 
 from schedlib.forms.bounds import BOUNDS
+from schedlib.forms.channels_first import CHANNELS_FIRST
 from schedlib.forms.concatenations import IN_PLACE
-from schedlib.forms.epilogues import PAST_RESHAPES, TURNED_RESULTS
+from schedlib.forms.epilogues import PAST_RESHAPES
 from schedlib.forms.integers import INTEGERS
 from schedlib.forms.layouts import LAYOUTS
 from schedlib.forms.long_chains import LONG_CHAINS
@@ -31,7 +32,7 @@ _IN_ORDER = (
     TABLES,
     LONG_CHAINS,
     PAST_RESHAPES,
-    TURNED_RESULTS,
+    CHANNELS_FIRST,
     WINOGRAD,
     WINOGRAD_4,
     OFFSET_DENSE,

@@ -1,35 +1,27 @@
-"""Running in a product's own loops what `prepare` leaves to a function after it.
+"""Running in a product's own loops an epilogue that follows a reshape, as each of GPT-2's does.
 
-TVM fuses nothing across a reshape, as GPT-2 has after each product, nor the transpose that returns
-a convolution's result to channels first.
+The elementwise function is first computed in the product's shape, and the two are then merged.
 """
 
-import math
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 from tvm import ir, relax, te, tirx
 
 from schedlib.analysis.edits import constant_like, rewrite, substitute
 from schedlib.analysis.ir import dtype_of, op_name, same, static, variables
-from schedlib.analysis.reductions import is_contraction, slides
+from schedlib.analysis.reductions import is_contraction
 from schedlib.analysis.stages import Stage
 from schedlib.base.terminal import without_idle_warnings
-from schedlib.forms.layouts import Callee
 from schedlib.graph.form import Context, Form, Level, Rewrite
 from schedlib.graph.regions import Step, Steps, merged
 from schedlib.graph.reshapes import axis_groups
 from schedlib.graph.rewriter import Graph, rewrite_graph, shape_of
 
-# Beside a deeper sum a transpose counts for little, and Winograd's form may want the function.
-_SHALLOW = 160
-_WINOGRAD_WINDOW = 3
-
 
 def _past_reshapes(mod: ir.IRModule, _: Context) -> Rewrite | None:
     found: dict[ir.Var, tuple[Step, list[ir.Expr]]] = {}
-    for steps in _all_steps(mod):
+    for steps in all_steps(mod):
         for step in steps.by_var.values():
             shapes = (_shape_of_product(steps, step, operand) for operand in step.operands)
             if (shape := next(filter(None, shapes), None)) and _keeps_its_places(mod, step, shape):
@@ -58,29 +50,17 @@ def _past_reshapes(mod: ir.IRModule, _: Context) -> Rewrite | None:
         return None
     with without_idle_warnings():
         changed = rewrite_graph(mod, ahead_of_reshape)
-    return Rewrite(_joined(changed, lambda step, _: step.var in moved) or changed)
-
-
-def _turned_results(mod: ir.IRModule, _: Context) -> Rewrite | None:
-    transposes = cache(lambda name: Callee(mod[name]).transposition() is not None)
-
-    def pays(step: Step, product: Stage) -> bool:
-        is_one_move = len(step.stages) == len(step.stages[0].reads) == 1
-        return is_one_move and _is_shallow(product) and transposes(step.value.args[0].name_hint)
-
-    changed = _joined(mod, pays)
-    return None if changed is None else Rewrite(changed)
+    return Rewrite(with_products_joined(changed, lambda step, _: step.var in moved) or changed)
 
 
 PAST_RESHAPES = Form("past reshapes", "epilogues past reshapes", Level.CALLS, _past_reshapes)
-TURNED_RESULTS = Form("turned results", "the form that turns results", Level.CALLS, _turned_results)
 
 
-def _all_steps(mod: ir.IRModule) -> list[Steps]:
+def all_steps(mod: ir.IRModule) -> list[Steps]:
     return [Steps(mod, f) for f in mod.functions.values() if isinstance(f, relax.Function)]
 
 
-def _lone_product(steps: Steps, value: ir.Expr) -> tuple[Step, Stage] | None:
+def lone_product(steps: Steps, value: ir.Expr) -> tuple[Step, Stage] | None:
     """The call that makes a value for one reader alone, if it is a product with an epilogue."""
     maker = steps.producer(value)
     if not maker or steps.is_shared(maker) or not isinstance(value.ty, relax.TensorType):
@@ -94,12 +74,14 @@ def _lone_product(steps: Steps, value: ir.Expr) -> tuple[Step, Stage] | None:
     return (maker, product) if is_in_place else None
 
 
-def _joined(mod: ir.IRModule, wanted: Callable[[Step, Stage], bool]) -> ir.IRModule | None:
+def with_products_joined(
+    mod: ir.IRModule, wanted: Callable[[Step, Stage], bool]
+) -> ir.IRModule | None:
     """Each `wanted` call as one function with the product that it reads."""
     regions: dict[ir.Var, list[Step]] = {}
-    for steps in _all_steps(mod):
+    for steps in all_steps(mod):
         for step in steps.by_var.values():
-            products = filter(None, (_lone_product(steps, x) for x in step.operands))
+            products = filter(None, (lone_product(steps, x) for x in step.operands))
             if step.stages and (found := next(products, None)) and wanted(step, found[1]):
                 regions[step.var] = [found[0], step]
 
@@ -114,18 +96,6 @@ def _joined(mod: ir.IRModule, wanted: Callable[[Step, Stage], bool]) -> ir.IRMod
     return rewrite_graph(mod, call_merged) if regions else None
 
 
-def _is_shallow(product: Stage) -> bool:
-    """A convolution, whose channels are last in its result."""
-    if not all(axis.is_static for axis in product.reduced):
-        return False
-    sizes = [axis.size for axis in product.reduced]
-    image, summed = product.reads[0], [axis for axis in product.axes if axis.is_reduction]
-    is_unstrided = all(image.stride(a) in map(image.stride, summed) for a in product.spatial[-3:-1])
-    may_be_winograd = sizes[:-1] == [_WINOGRAD_WINDOW] * 2 and is_unstrided and product.is_static
-    is_conv = slides(product, image) or len(summed) > max(len(sizes), 1)
-    return is_conv and not may_be_winograd and math.prod(sizes) <= _SHALLOW
-
-
 def _shape_of_product(steps: Steps, reader: Step, operand: ir.Expr) -> list[ir.Expr] | None:
     """If an operand of the reader's own shape is a reshape of a product, and nothing else is."""
     reshape = steps.producer(operand)
@@ -133,7 +103,7 @@ def _shape_of_product(steps: Steps, reader: Step, operand: ir.Expr) -> list[ir.E
         return None
     is_whole = reader.stages and same(shape_of(operand), shape_of(reader.var))
     (source,) = reshape.operands
-    return shape_of(source) if is_whole and _lone_product(steps, source) else None
+    return shape_of(source) if is_whole and lone_product(steps, source) else None
 
 
 def _in_shape(graph: Graph, value: ir.Expr, shape: list[ir.Expr]) -> ir.Expr:

@@ -129,10 +129,7 @@ class Callee:
     def _variant(self, orders: tuple[tuple[int, Order], ...]) -> tirx.PrimFunc:
         func = self.func
         for position, order in orders:
-            old = func.params[position]
-            shape = [old.ty.shape[d] for d in order]
-            new = tirx.decl_buffer(shape, dtype_of(old), old.name, layout=None)
-            func = with_buffer_moved(func, old, new, partial(_permuted, order))
+            func = with_axes_moved(func, func.params[position], order)
         return s_tir.renew_defs(func)
 
     def _position(self, read: Access) -> int:
@@ -178,6 +175,11 @@ def _reshaped(graph: Graph, offer: Offer, old: Any, new: Any) -> Offer | None:
     order = [d for _, b in sorted(groups, key=lambda g: stored.index(g[0][0])) for d in b]
     order = [d for d in range(len(new)) if d not in order] + order
     return Offer(graph.emit(graph.reshape(offer.tensor, [new[d] for d in order])), tuple(order))
+
+
+def with_axes_moved(func: tirx.PrimFunc, old: ir.Var, order: Order) -> tirx.PrimFunc:
+    new = tirx.decl_buffer(_permuted(order, old.ty.shape), dtype_of(old), old.name, layout=None)
+    return with_buffer_moved(func, old, new, partial(_permuted, order))
 
 
 def _permuted(order: Order, at: list[Any]) -> list[Any]:

@@ -43,6 +43,7 @@ class Microarchitecture:
     loop_cycles: float = 0.5  # for each step of an inner loop
     dot_stall: float = 1.2  # Both sides of a dot product come from L2, which does not keep up.
     conflict_stall: float = 1.3  # for a tile that evicts its own lines from L1
+    run_cycles: float = 3  # for each piece of a row that a tile takes from a large array
     fold_cycles: float = 6  # to sum the lanes of one vector
     transpose_cycles: float = 0.7  # for each element
     call_cycles: float = 12  # for one vector of `exp` or its kind

@@ -69,11 +69,11 @@ def test_through_a_model_with_a_pool():
 
 
 @pytest.mark.parametrize("low", [0.0, np.nan])
-def test_a_clip_between_constants_is_free_unless_one_is_nan(low):
+def test_a_clip_between_constants_is_free_and_keeps_nans(low):
     builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType((7, 45), "float32"))
     with builder.function("main", [x]):
         above = relax.op.maximum(x, relax.const(low, "float32"))
         builder.emit_func_output(relax.op.minimum(above, relax.const(2, "float32")))
     mod, data = schedlib.apply_schedule(builder.get()), with_nans((7, 45), share=0.2)
     np.testing.assert_array_equal(run_model(mod, data), np.clip(data, low, 2))
-    assert ('float32("inf")' in mod.script()) == np.isnan(low)
+    assert 'float32("inf")' not in mod.script()  # with which a test for NaN compares

@@ -69,7 +69,9 @@ def test_a_shallow_convolution_writes_channels_first(shape, kernel, settings, is
     mod = relax_model(
         lambda x: op.nn.relu(conv(x, weights(*kernel), **settings)), x, open_axes=open_axes
     )
-    assert any("conv" in name and "transpose" in name for name in compare(mod, x))
+    names = compare(mod, x)
+    assert any("conv" in name and "transpose" in name for name in names)
+    assert len(names) == (1 if shape[1] <= 3 else 2)  # An image is read as it is, too.
 
 
 def test_a_convolution_is_left_for_winograds_form():

@@ -54,7 +54,7 @@ def lone_transposes(mod):
     [
         (tokens_and_images, (2, 35, 12), None, 0),
         (tokens_and_images, (2, 35, 12), {2: "batch"}, 0),
-        (growing, (1, 3, 8, 10), None, 2),  # of the input and the output
+        (growing, (1, 3, 8, 10), None, 1),  # of the output
         (both_layouts, (2, 35, 12), None, 2),
     ],
 )

@@ -44,7 +44,7 @@ class TileModel:
             values = max(self._values / len(held), self.variant.kernel.rows)
             return length * (values if tile_m > 1 else values - 1)  # Used once, a load needs none.
         if operand in self.view.windows:  # LLVM keeps what one tap shares with the next.
-            return 1 + tile_m * vectors // 2 + 2 * ("neon" in self.cpu.features)
+            return 1 + 2 * tile_m * vectors // 3 + 2 * ("neon" in self.cpu.features)
         # LLVM loads rows ahead for several outputs, and on ARM, which multiplies by a lane.
         passing = len(self.view.operands) - len(held)
         rows = min(tile_m, max(2 * self._values - 1, passing)) + 2 * ("neon" in self.cpu.features)
@@ -54,8 +54,9 @@ class TileModel:
         """One tile, from its first product to its write-back."""
         chip, vectors = self._chip, self.vectors(tile_n)
         loads = loading = friction = 0.0
-        for by_row, by_column, cost, is_vector in self._loads:
-            count = (tile_m if by_row else 1) * (vectors if by_column else 1) * cost
+        for operand, by_row, by_column, cost, is_vector in self._loads:
+            rows = self._rows_loaded(operand, tile_m) if by_row else 1
+            count = rows * (vectors if by_column else 1) * cost
             loads += count
             loading += count / (chip.load_ports if is_vector else max(chip.load_ports, 1))
             friction += count * (chip.vector_load_cycles if is_vector else chip.scalar_load_cycles)
@@ -68,7 +69,24 @@ class TileModel:
         step *= chip.conflict_stall if self._wastes_cache(tile_m, vectors) else 1
         if self._has_short_window and products < _UNROLLED_PRODUCTS:
             step *= chip.conflict_stall
-        return self.variant.cycles(step, tile_m * vectors * self._outputs)
+        cycles = self.variant.cycles(step, tile_m * vectors * self._outputs)
+        return cycles + self._short_runs(tile_m, tile_n) * chip.run_cycles
+
+    def _rows_loaded(self, operand: Access, tile_m: int) -> float:
+        """In one step. Unrolled taps share what they load for neighbouring rows."""
+        if (overlap := self._overlaps.get(operand)) is None:
+            return tile_m
+        taps, stride = overlap
+        return min(tile_m, ((tile_m - 1) * stride + taps) / taps)
+
+    def _short_runs(self, tile_m: int, tile_n: int) -> int:
+        """The pieces of rows, far from one another, in which a tile goes through a large array."""
+        view, variant = self.view, self.variant
+        if tile_n >= view.columns or variant.turned or variant.step_columns == 1:
+            return 0
+        if variant.windows:  # A depthwise tile gains more by keeping its few weights in registers.
+            return 0 if view.panels else tile_m
+        return tile_m * sum(w.guessed_bytes > self._chip.l2_bytes for w in view.stage.writes)
 
     def cycles(self, tile_m: int, tile_n: int, columns: int = 0, rows: int = 0) -> float:
         """One matrix, or so many of its columns and rows, edge tiles included."""
@@ -77,6 +95,13 @@ class TileModel:
             for m, down in _pieces(rows or self.view.rows, tile_m)
             for n, across in _pieces(columns or self.view.columns, tile_n)
         )
+
+    def rank(self, tile_m: int, tile_n: int) -> float:
+        """Those cycles, with what else speaks against a tile."""
+        # A ragged last panel is more code, and leaves the threads' shares uneven.
+        ragged = 1.03 if self.view.columns % tile_n else 1
+        uncached = 1.1 if self.panel_bytes(tile_n) > 0.6 * self._chip.l2_bytes else 1
+        return self.cycles(tile_m, tile_n) * ragged * uncached
 
     def panel_bytes(self, tile_n: int) -> int:
         return tile_n * sum(
@@ -130,8 +155,21 @@ class TileModel:
         return len(self.view.stage.reduced) == 1 and size > self._chip.l2_bytes * self.cpu.cores
 
     @cached_property
-    def _loads(self) -> list[tuple[bool, bool, float, bool]]:
-        """For each operand: (differs by row, by column, loads for one value, that is a vector)."""
+    def _overlaps(self) -> dict[Access, tuple[int, int]]:
+        """For each window whose last taps are unrolled: (their count, a row's stride in them)."""
+        row, variant = self.view.row, self.variant
+        if not (row and variant.windows):
+            return {}
+        k = variant.depth_order[-1]
+        taps, found = variant.unrolling(self.cpu.registers), {}
+        for window in variant.windows:
+            if window.dimensions(k) == window.dimensions(row) and (tap := window.stride(k)):
+                found[window] = taps, max((window.stride(row) or tap) // tap, 1)
+        return found
+
+    @cached_property
+    def _loads(self) -> list[tuple[Access, bool, bool, float, bool]]:
+        """(operand, differs by row, by column, loads for one value, that is a vector)"""
         variant, view, axis = self.variant, self.view, self.variant.vector_axis
 
         def count(operand: Access) -> float:
@@ -150,7 +188,7 @@ class TileModel:
             return 2 * min(abs(operand.stride(axis) or variant.lanes), variant.lanes)
 
         return [
-            (view.row in o.axes, view.has_columns(o), count(o), o in variant.vector_operands)
+            (o, view.row in o.axes, view.has_columns(o), count(o), o in variant.vector_operands)
             for o in view.operands
         ]
 

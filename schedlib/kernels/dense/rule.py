@@ -103,11 +103,11 @@ class RegisterTiles(CpuRule[Contraction]):
 
     @knob(range(1, 513))
     def tile_n(self) -> Sizes:
-        return _best_tile(self.model)[1], [n for m in self.models.values() for _, n in _tiles(m)]
+        return _best_tile(self.model)[1], [n for m in self.models.values() for _, n in tiles_of(m)]
 
     @knob(_UNROLLED)
     def tile_m(self) -> Sizes:
-        heights = [m for model in self.models.values() for m, _ in _tiles(model)]
+        heights = [m for model in self.models.values() for m, _ in tiles_of(model)]
         return _best_tile(self.model, _fit_columns(self.model, self.tile_n))[0], heights
 
     @knob(_UNROLLED)
@@ -291,7 +291,7 @@ class RegisterTiles(CpuRule[Contraction]):
         return [name for name in costs if costs[name] <= _CLOSE_VARIANT * min(costs.values())]
 
     def _close_tiles(self, tile_n: int | None, side: int) -> list[int]:
-        costs = {tile: self.model.cycles(*tile) for tile in _tiles(self.model, tile_n)}
+        costs = {tile: self.model.cycles(*tile) for tile in tiles_of(self.model, tile_n)}
         close = [t for t in costs if costs[t] <= _CLOSE_TILE * min(costs.values())]
         sizes = dict.fromkeys(tile[side] for tile in sorted(close, key=costs.__getitem__))
         return list(sizes)[:_CLOSE_TILES]
@@ -325,7 +325,7 @@ def _can_run(kernel: MicroKernel, variant: Variant) -> bool:
     return is_ready and is_groupable and view.rows >= kernel.rows
 
 
-def _tiles(model: TileModel, tile_n: int | None = None) -> list[tuple[int, int]]:
+def tiles_of(model: TileModel, tile_n: int | None = None) -> list[tuple[int, int]]:
     """The register tiles that do not spill."""
     view, step = model.view, model.variant.step_columns
     if shapes := model.variant.kernel.shapes:
@@ -348,13 +348,7 @@ def _tiles(model: TileModel, tile_n: int | None = None) -> list[tuple[int, int]]
 
 @lru_cache(maxsize=16)
 def _best_tile(model: TileModel, tile_n: int | None = None) -> tuple[int, int]:
-    def cycles(tile: tuple[int, int]) -> float:
-        # A ragged last panel is more code, and leaves the threads' shares uneven.
-        ragged = 1.03 if model.view.columns % tile[1] else 1
-        uncached = 1.1 if model.panel_bytes(tile[1]) > 0.6 * model.cpu.chip.l2_bytes else 1
-        return model.cycles(*tile) * ragged * uncached
-
-    return min(_tiles(model, tile_n), key=cycles)
+    return min(tiles_of(model, tile_n), key=lambda tile: model.rank(*tile))
 
 
 def _fit_columns(model: TileModel, tile_n: int) -> int:
