@@ -8,7 +8,7 @@ import tvm
 from tvm import ir, relax, tirx
 from tvm.target import Target
 
-from schedlib.analysis.ir import find, perfect_nest, prim_funcs, static
+from schedlib.analysis.ir import find, perfect_nest, prim_funcs, static, variables
 from schedlib.base import ffi, marks
 from schedlib.building.assembly import NAME, Assembly, can_link, link
 from schedlib.building.once import Job, make_all
@@ -35,7 +35,10 @@ def build_in_parts(
         if len(public) < len(functions):
             return build_module(mod, target, vector_math)
         return tvm.runtime.Executable(build_functions(public, target, named=public))
-    with target, without_passes("LegalizeOps"):  # It would make loops of each reshape.
+    skipped = ["LegalizeOps"]  # It would make loops of each reshape.
+    if _is_planned(mod):
+        skipped.append("KillAfterLastUse")  # It would double the bytecode, and save nothing.
+    with target, without_passes(*skipped):
         lowered = relax.get_pipeline("default")(mod)
     kernels = {str(f.attrs["global_symbol"]): f for f in prim_funcs(lowered).values()}
     named = [str(f.attrs["global_symbol"]) for f in functions.values() if _is_public(f)]
@@ -90,6 +93,13 @@ def _is_long(func: tirx.PrimFunc) -> bool:
 def _assembly(func: tirx.PrimFunc, target: Target, is_trusted: bool) -> Assembly:
     with passes_for([func], checks_arguments=not is_trusted):
         return Assembly.of(tirx.build(ir.IRModule({NAME: func}), target))
+
+
+def _is_planned(mod: ir.IRModule) -> bool:
+    """Whether TVM can plan all of a model's memory: one graph, of fixed shapes and plain calls."""
+    calls = find([f for f in mod.functions.values() if isinstance(f, relax.Function)], ir.Call)
+    has_branches = any(isinstance(call.op, ir.GlobalVar) for call in calls)
+    return not has_branches and not variables([call.ty for call in calls])
 
 
 def _is_public(func: tirx.PrimFunc) -> bool:

@@ -11,6 +11,7 @@ from schedlib.forms.offset import OFFSET_CONV, OFFSET_DENSE
 from schedlib.forms.phases import PHASES
 from schedlib.forms.recurrent import BY_STEPS
 from schedlib.forms.rounded import ROUNDED_ONCE
+from schedlib.forms.split_depth import SPLIT_PRODUCT, SPLIT_SUM
 from schedlib.forms.tables import TABLES
 from schedlib.forms.whole_groups import WHOLE_GROUPS
 from schedlib.kernels.attention.form import FUSED_ATTENTION
@@ -38,6 +39,8 @@ _IN_ORDER = (
     OFFSET_DENSE,
     OFFSET_CONV,
     WHOLE_GROUPS,
+    SPLIT_PRODUCT,
+    SPLIT_SUM,
     *IN_PARTS,
     IN_PLACE,
     BY_STEPS,

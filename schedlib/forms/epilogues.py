@@ -46,11 +46,16 @@ def _past_reshapes(mod: ir.IRModule, _: Context) -> Rewrite | None:
         moved.add(result := graph.emit(again))
         return relax.op.reshape(result, old)
 
-    if not found:
-        return None
+    def follows(step: Step, product: Stage) -> bool:
+        """Another form may have left one that needs no reshape."""
+        shape, own = shape_of(step.var), product.writes[0].buffer.ty.shape
+        is_alike = shape is not None and [*map(static, shape)] == [*map(static, own)]
+        return step.var in moved or (is_alike and _keeps_its_places(changed, step, shape or []))
+
     with without_idle_warnings():
-        changed = rewrite_graph(mod, ahead_of_reshape)
-    return Rewrite(with_products_joined(changed, lambda step, _: step.var in moved) or changed)
+        changed = rewrite_graph(mod, ahead_of_reshape) if found else mod
+    joined = with_products_joined(changed, follows)
+    return None if joined is None else Rewrite(joined)
 
 
 PAST_RESHAPES = Form("past reshapes", "epilogues past reshapes", Level.CALLS, _past_reshapes)

@@ -190,3 +190,19 @@ def test_bfloat16_operands_take_their_instruction(queries, keys, is_open):
     assert_close(
         run_model(mod, q, k, v), reference(q, k, v, lambda s: np.where(seen, s, -np.inf)), 1e-2
     )
+
+
+@pytest.mark.parametrize(("queries", "filler"), [(1, -np.inf), (9, LOWEST)])
+def test_idle_threads_share_the_keys(queries, filler):
+    q, k, v = operands(np.random.default_rng(0), queries, 1100, 2, 2, depth=64, batch=1)
+    mask = np.zeros((queries, 1100), "float32")
+    mod = relax_model(lambda q, k, v, m: chain(q, k, v, lambda s: s + m), q, k, v, mask)
+    mod = fused(mod, {**TARGETS[0].export(), "num-cores": 64})
+    assert schedlib.explain(mod)[0].knobs["key_shares"] > 1
+    loaded = schedlib.load(schedlib.compile(mod))
+    for first, end in ((0, 1100), (700, 1090), (0, 300)):
+        mask[:] = np.where((np.arange(1100) >= first) & (np.arange(1100) < end), 0, filler)
+        wanted = reference(q, k, v, lambda scores: scores + mask)
+        assert_close(loaded(q, k, v, mask)[0], wanted)
+    k[:, 400:], v[:, 400:] = np.nan, np.nan  # No share reads what is hidden.
+    assert_close(loaded(q, k, v, mask)[0], wanted)

@@ -38,7 +38,11 @@ def _rewrite(mod: ir.IRModule, _: Context) -> Rewrite | None:
 
 
 FUSED_ATTENTION = Form(
-    "attention", "fused attention", Level.CALLS, _rewrite, knobs=("block_queries", "block_keys")
+    "attention",
+    "fused attention",
+    Level.CALLS,
+    _rewrite,
+    knobs=("block_queries", "block_keys", "key_shares"),
 )
 
 

@@ -12,7 +12,8 @@
                 sums = sums·fade + P ⊗ V        # in register tiles
         output = sums / total
 
-A query or two read the keys and values where they lie, with no packing.
+A query or two read the keys and values where they lie, with no packing. If there are too few blocks
+of queries for the threads, several tasks take turns at the keys, and their sums are then joined.
 
 No primitive can derive a running softmax.
 """
@@ -41,15 +42,34 @@ _LOWEST = tirx.min_value("float32")
 class AttentionTiling(Tiling, frozen=True):
     block_queries: int  # a multiple of `tile_m`
     block_keys: int  # a multiple of `lanes`, and of the micro-kernel's step
+    key_shares: int = 1  # tasks that the blocks of keys are dealt to, where queries are too few
 
 
 def write_attention(w: Writer, view: Attention, tiling: AttentionTiling) -> None:
-    blocks = ceil_div(wide(view.row.extent), tiling.block_queries)
-    with w.tasks([*(axis.extent for axis in view.batch), blocks], tiling.parallel) as (*at, block):
+    blocks, shares = ceil_div(wide(view.row.extent), tiling.block_queries), tiling.key_shares
+    grid = [*(axis.extent for axis in view.batch), blocks]
+
+    def task(*at: Any) -> "_Task":
+        block = at[-1]
         if view.may_hide_keys:  # Under a causal mask, the first and the last make an even pair.
             block = w.name(tirx.Select(block % 2 == 0, block // 2, blocks - 1 - block // 2))
-        place = {axis.var: index for axis, index in zip(view.batch, at, strict=True)}
-        _Task(w, view, tiling, place, w.name(block * tiling.block_queries)).run()
+        place = {axis.var: index for axis, index in zip(view.batch, at, strict=False)}
+        return _Task(w, view, tiling, place, w.name(block * tiling.block_queries))
+
+    if shares == 1:
+        with w.tasks(grid, tiling.parallel) as at:
+            (own := task(*at)).run(0)
+            own.finish()
+        return
+    # For each query: its sums, a vector of totals, and its peak.
+    width = (ceil_div(int(view.channel.extent), w.lanes) + 2) * w.lanes
+    partials = w.scratch("partials", *grid, shares, tiling.block_queries, width)
+    with w.tasks([*grid, shares], tiling.parallel) as (*at, share):
+        (own := task(*at)).run(share)
+        own.hand_over(lambda r, c: partials[(*at, share, r, c)])
+    with w.tasks(grid, tiling.parallel and tiling.block_queries > _FEW_QUERIES) as at:
+        (own := task(*at)).join(lambda share, r, c: partials[(*at, share, r, c)])
+        own.finish()
 
 
 class _Task:
@@ -84,7 +104,7 @@ class _Task:
         self.peak, self.total = w.scratch("peak", rows), w.scratch("total", rows, lanes)
         self.fade = w.scratch("fade", tiling.tile_m)
 
-    def run(self) -> None:
+    def run(self, share: Any) -> None:
         w, tile_m, block_keys = self.w, self.tiling.tile_m, self.tiling.block_keys
         length, strips = wide(self.view.column.extent), ceil_div(self.rows, tile_m)
         reach = w.scratch("reach", self.tiling.block_queries // tile_m + 1, dtype="int64")
@@ -93,8 +113,9 @@ class _Task:
             is_direct = wide(self.view.row.extent) <= _FEW_QUERIES
         is_packed = is_direct is False or wide(self.view.row.extent) > _FEW_QUERIES
         self._start()
-        with w.loop(ceil_div(length, block_keys)) as block:
-            start = w.name(block * block_keys)
+        blocks, shares = ceil_div(length, block_keys), self.tiling.key_shares
+        with w.loop(w.name(ceil_div(blocks - share, shares)) if shares > 1 else blocks) as turn:
+            start = w.name((turn * shares + share) * block_keys)
             count = w.name(tirx.min(length - start, block_keys))
             w.store(reach[strips], 0)
             with w.loop(strips) as strip:
@@ -119,7 +140,30 @@ class _Task:
                     for _ in w.only_if(is_direct):
                         with w.loop(height) as r:
                             self._mix(top, seen, start, 1, r)
-        self._finish()
+
+    def hand_over(self, kept: Callable[[Any, Any], Any]) -> None:
+        w = self.w
+        with w.loop(self.rows) as r:
+            for c in w.vectors(self.width):
+                w.store(kept(r, c), self.sums[r, c])
+            for lane in w.vectors(w.lanes):
+                w.store(kept(r, self.width + lane), self.total[r, lane])
+            w.store(kept(r, self.width + w.lanes), self.peak[r])
+
+    def join(self, kept: Callable[[Any, Any, Any], Any]) -> None:
+        """Each share's sums fade by how far its peak is below the highest."""
+        w, shares, at_peak = self.w, self.tiling.key_shares, self.width + self.w.lanes
+        self._start()
+        with w.loop(self.rows) as r:
+            with w.loop(shares) as share:
+                w.store(self.peak[r], _greater(self.peak[r], kept(share, r, at_peak)))
+            with w.loop(shares) as share:
+                fade = w.name(tirx.exp(kept(share, r, at_peak) - self.peak[r]))
+                for c in w.vectors(self.width):
+                    w.store(self.sums[r, c], self.sums[r, c] + kept(share, r, c) * fade)
+                for lane in w.vectors(w.lanes):
+                    total = kept(share, r, self.width + lane)
+                    w.store(self.total[r, lane], self.total[r, lane] + total * fade)
 
     # The steps, in order.
 
@@ -155,6 +199,8 @@ class _Task:
             has_seen = w.variable("has_seen", real(math.inf))
             with w.loop(height) as r:
                 own = _greater(self._extreme(tirx.Min, top + r, start), self.peak[top + r])
+                if self.tiling.key_shares > 1:  # Another task has the first key.
+                    own = _greater(own, self._extreme(tirx.Min, top + r, 0))
                 w.store(has_seen, tirx.Select(own < has_seen, own, has_seen))
             with w.when(has_seen > real(_SEEN)):
                 # Most often a whole block is hidden, and that takes only one fold to show.
@@ -291,7 +337,7 @@ class _Task:
         for first, vectors in w.panels(self.width // w.lanes, self.tiling.tile_vectors):
             tile(first, vectors)
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
         w, view = self.w, self.view
         with w.loop(self.rows) as r:
             totals = w.partials("totals", 0)

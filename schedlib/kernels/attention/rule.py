@@ -17,6 +17,7 @@ from schedlib.target.cpu import FLOAT_BYTES
 _L2_SHARE = 0.25  # for a block of queries with its sums, and as much for one of keys and values
 _MOST_KEYS = 512  # so that a strip's scores stay in L1
 _PACKING_ROWS = 12  # Packing a block of keys takes as long as this many queries do.
+_SHARED_KEYS = 128  # in a block, so that even the start of a long cache is shared among threads
 _OPEN_BLOCK = 192  # queries, if their number is known only at run time
 
 
@@ -43,6 +44,7 @@ class FusedAttention(WrittenNest[Attention]):
             tile_m=tile_m,
             block_queries=ceil_div(min(self.block_queries, self.most_queries), tile_m) * tile_m,
             block_keys=ceil_div(min(self.block_keys, self.most_keys), keys) * keys,
+            key_shares=self.key_shares if self.most_shares > 1 else 1,
             **shared,
         )
 
@@ -69,9 +71,23 @@ class FusedAttention(WrittenNest[Attention]):
     @knob(int)
     def block_keys(self) -> Sizes:
         step, length = self.vectors * self.lanes, self.most_keys
-        most = max(min(self.fitting, _MOST_KEYS) // step, 1) * step
+        most = min(self.fitting, _SHARED_KEYS if self.most_shares > 1 else _MOST_KEYS)
+        most = max(most // step, 1) * step
         even = ceil_div(even_part(length, most), step) * step
         return even, [n for n in (64, 128, 256, 512, 1024) if n < length]
+
+    @knob(range(1, 257))
+    def key_shares(self) -> Sizes:
+        return self.most_shares, [n for n in (1, 2, 4, 8, 16) if n < self.most_shares]
+
+    @cached_property
+    def most_shares(self) -> int:
+        """Of the keys, for the threads that have no block of queries. An open batch may be 1."""
+        if (queries := static(self.view.row.extent)) is None or not self.parallel:
+            return 1
+        heads = math.prod(static(axis.extent) or 1 for axis in self.view.batch)
+        tasks = heads * ceil_div(queries, self.block_queries)
+        return max(min(self.cpu.cores // tasks, self.most_keys // (2 * _SHARED_KEYS)), 1)
 
     def cycles_per_waking(self) -> float:
         view = self.view

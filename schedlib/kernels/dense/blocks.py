@@ -90,7 +90,7 @@ class Blocking:
             first_wait = panels * self._panel_bytes / chip.memory_bandwidth if self.prefetch else 0
             shares_rows = across > 1 and batch < self.threads and not view.is_turned
             shares_rows = shares_rows and not (self.rows_first and down % self.threads == 0)
-            seams = outer_rows * view.rows if shares_rows else 0
+            seams = 2 * outer_rows * view.rows / self.threads if shares_rows else 0
             return busy + first_wait + seams * chip.seam_cycles
 
         row_options = parts(self._row_steps)

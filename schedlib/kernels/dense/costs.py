@@ -101,7 +101,21 @@ class TileModel:
         # A ragged last panel is more code, and leaves the threads' shares uneven.
         ragged = 1.03 if self.view.columns % tile_n else 1
         uncached = 1.1 if self.panel_bytes(tile_n) > 0.6 * self._chip.l2_bytes else 1
-        return self.cycles(tile_m, tile_n) * ragged * uncached
+        cycles = self.cycles(tile_m, tile_n)
+        return cycles * ragged * uncached * self._imbalance(tile_m, tile_n, cycles)
+
+    def _imbalance(self, tile_m: int, tile_n: int, cycles: float) -> float:
+        """The busiest thread's time, with the smallest tasks, over an even share."""
+        view, threads, row = self.view, self.cpu.cores, self.view.blocked_row
+        matrices = guessed_volume(view.batch + view.outer_rows)
+        if not view.stage.is_static or cycles * matrices <= self._chip.wake_cycles:
+            return 1
+        steps = ceil_div(view.rows, tile_m) if row is None or row is view.row else row.size
+        tasks = guessed_volume(view.batch) * steps * ceil_div(view.columns, tile_n)
+        # With fewer panels than threads, several threads each wait for the same one.
+        repeats = max(threads - guessed_volume(view.batch) * ceil_div(view.columns, tile_n), 0)
+        waiting = repeats * self.panel_bytes(tile_n) / self._chip.memory_bandwidth
+        return ceil_div(tasks, threads) * threads / tasks + waiting / (cycles * matrices)
 
     def panel_bytes(self, tile_n: int) -> int:
         return tile_n * sum(

@@ -268,7 +268,12 @@ class RegisterTiles(CpuRule[Contraction]):
         return not self.view.stage.is_static and not is_contraction(self.view.stage)
 
     def cycles_per_waking(self) -> float:
-        return self._least_cycles(self.model) / (2 if self.model.variant.kernel.packed_as else 1)
+        cycles = self._least_cycles(self.model) / (2 if self.model.variant.kernel.packed_as else 1)
+        if is_contraction(self.view.stage):
+            return cycles
+        # What is read only once lies in the caches of the threads that made it.
+        size = sum(operand.guessed_bytes for operand in self.view.operands)
+        return max(cycles, size / self.cpu.chip.cache_bandwidth)
 
     def _is_too_long_unrolled(self) -> bool:
         """With an emulated type, a tile that spills or has ragged edges takes minutes to build."""

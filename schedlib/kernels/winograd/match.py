@@ -72,7 +72,10 @@ def fits_in_blocks(shape: list[int], ins: int, cpu: Cpu) -> bool:
     """Every block reads all the weights. Large ones are better shared out among the threads."""
     outs, tiles = shape[3], SMALL.count_tiles(shape)
     is_small = weights_fit_in_l2(SMALL, ins, outs, cpu)
-    return is_small and outs % cpu.lanes() == 0 and tiles >= FEWEST_TILES * cpu.cores
+    # For many threads, two more parallel loops would cost more than a short pass over few weights.
+    is_tiny = cpu.cores > 2 and weights_fit_in_l2(SMALL, ins, 4 * outs, cpu)
+    fewest = FEWEST_TILES // 2 if is_tiny else FEWEST_TILES
+    return is_small and outs % cpu.lanes() == 0 and tiles >= fewest * cpu.cores
 
 
 def _is_spelled_so(stages: list[Stage]) -> bool:

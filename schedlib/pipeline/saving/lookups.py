@@ -12,7 +12,8 @@ import tvm_ffi
 from tvm import ir, relax, tirx
 from tvm.runtime import Module, Tensor
 
-from schedlib.analysis.ir import op_name
+from schedlib.analysis.edits import substitute
+from schedlib.analysis.ir import op_name, variables
 from schedlib.base import ffi
 from schedlib.base.tensors import memory_of, size_in_bytes
 from schedlib.graph.rewriter import Graph, is_constant, rewrite_graph, with_arguments
@@ -47,13 +48,12 @@ class _Weights:
 
 def without_weights(mod: ir.IRModule) -> tuple[ir.IRModule, list[Tensor]]:
     """Only kernels' operands go: a file lends its memory, which no result may outlive."""
-    weights = _Weights()
+    weights, table = _Weights(), relax.Var("weights", relax.AnyType())
 
     def looked_up(graph: Graph, operand: ir.Expr) -> ir.Expr:
         if not _is_large(operand) or len(weights.tensors) == _MOST_WEIGHTS:
             return operand
         number = tirx.IntImm("int64", weights.number(operand.value))
-        table = graph.emit(relax.call_pure_packed(ALL_WEIGHTS, ty_args=relax.AnyType()))
         return graph.emit(relax.call_pure_packed(ONE_WEIGHT, table, number, ty_args=operand.ty))
 
     def pass_looked_up(graph: Graph, call: Any) -> ir.Expr | None:
@@ -70,7 +70,20 @@ def without_weights(mod: ir.IRModule) -> tuple[ir.IRModule, list[Tensor]]:
     if ALL_WEIGHTS in mod or ONE_WEIGHT in mod:
         return mod, []
     changed = rewrite_graph(mod, pass_looked_up)
+    for name, func in list(changed.functions_items()):
+        if isinstance(func, relax.Function) and table in variables(func):
+            changed[name] = _with_table(func, table)
     return changed if weights.tensors else mod, weights.tensors
+
+
+def _with_table(func: relax.Function, placeholder: relax.Var) -> relax.Function:
+    """It asks for all the weights once, ahead of its first kernel."""
+    builder, table = relax.BlockBuilder(), relax.Var("weights", placeholder.ty)
+    asked = builder.normalize(relax.call_pure_packed(ALL_WEIGHTS, ty_args=table.ty))
+    old = substitute(func.body, {placeholder: table})
+    blocks = [relax.BindingBlock([relax.VarBinding(table, asked)]), *old.blocks]
+    body = builder.normalize(relax.SeqExpr(blocks, old.body))
+    return relax.Function(func.params, body, func.ret_ty, func.is_pure, func.attrs)
 
 
 def with_weights_attached(code: Module, weights: Sequence[Tensor]) -> Module:
