@@ -125,7 +125,7 @@ def _finish_loops(func: tirx.PrimFunc, options: Options) -> tirx.Stmt:
     maskable = () if has_narrow_floats(func) else cpu.maskable
     body = spread_over_lanes(vectorize_by_piece(peel_tails(body, maskable), maskable), maskable)
     if not has_narrow_floats(func):  # Those must stay single numbers until they are widened.
-        body = join_short_rows(body, cpu.lanes())
+        body = join_short_rows(body, cpu.lanes(), maskable)
     body = compute_in_float32(cut_nested_expansions(hold_bindings(body)), func.params)
     body = mask_borders(transpose_in_registers(select_for_truth(body)), maskable)
     body = shuffle_strided_loads(use_micro_kernels(collapse_tasks(body), cpu, options.portable))

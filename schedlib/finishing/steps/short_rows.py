@@ -6,6 +6,7 @@ vectors, and their results are scattered at the end.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import groupby
@@ -28,7 +29,8 @@ from schedlib.analysis.ir import (
     static,
     variables,
 )
-from schedlib.analysis.loops import map_children, new_loop, registers
+from schedlib.analysis.loops import map_children, new_loop, registers, with_body
+from schedlib.finishing.steps.masks import masked
 
 _MOST_ELEMENTS = 512  # so that all the arrays stay in L1
 _SERIAL, _VECTORIZED = tirx.ForKind.SERIAL, tirx.ForKind.VECTORIZED
@@ -71,7 +73,7 @@ class _Stage:
         return substitute(self.body, values)
 
 
-def join_short_rows(body: tirx.Stmt, lanes: int) -> tirx.Stmt:
+def join_short_rows(body: tirx.Stmt, lanes: int, maskable: Sequence[str]) -> tirx.Stmt:
     if not has_costly_call(body):
         return body
     steps, result = statements(body), []
@@ -81,13 +83,13 @@ def join_short_rows(body: tirx.Stmt, lanes: int) -> tirx.Stmt:
         if len(shape) > 1 and shape[-1] % lanes and has_costly_call(run):
             seen = variables([s for s in steps if not any(map(s.same_as, run + allocations))])
             private = {allocation.buffer for allocation in allocations} - seen
-            result += _joined([*map(_Stage.of, run)], private, lanes) or run
+            result += _joined([*map(_Stage.of, run)], private, lanes, maskable) or run
         else:
-            result += [map_children(step, lambda x: join_short_rows(x, lanes)) for step in run]
+            result += [map_children(step, lambda x: join_short_rows(x, lanes, maskable)) for step in run]
     return sequence(result)
 
 
-def _joined(group: list[_Stage], private: set[ir.Var], lanes: int) -> list[tirx.Stmt]:
+def _joined(group: list[_Stage], private: set[ir.Var], lanes: int, maskable: Sequence[str]) -> list[tirx.Stmt]:
     shape = group[0].shape
     places = [ir.Var("place", group[0].loops[-1].loop_var.ty) for _ in shape]
     bodies = [stage.at(places) for stage in group]
@@ -104,8 +106,9 @@ def _joined(group: list[_Stage], private: set[ir.Var], lanes: int) -> list[tirx.
     def over_the_tile(copy: tirx.Stmt) -> tirx.Stmt:
         names = [ir.Var("i", place.ty) for place in places]
         copy = substitute(copy, dict(zip(places, names, strict=True)))
-        for name, extent in reversed([*zip(names, shape, strict=True)]):
-            copy = new_loop(name, extent, _VECTORIZED if name is names[-1] else _SERIAL, copy)
+        copy = _whole_vector(new_loop(names[-1], shape[-1], _VECTORIZED, copy), maskable)
+        for name, extent in reversed([*zip(names, shape, strict=True)][:-1]):
+            copy = new_loop(name, extent, _SERIAL, copy)
         return copy
 
     def array_of(access: Any) -> ir.Var:
@@ -136,6 +139,14 @@ def _joined(group: list[_Stage], private: set[ir.Var], lanes: int) -> list[tirx.
 
     stages = [*map(in_whole_vectors, bodies)]
     return [*map(tirx.AllocBuffer, arrays.values()), *gathers, *stages, *scatters]
+
+
+def _whole_vector(row: tirx.For, maskable: Sequence[str]) -> tirx.For:
+    """Under a mask, a row of 14 is one load, where LLVM would make three and join them."""
+    length = row.extent.value
+    lanes = 1 << (length - 1).bit_length()
+    whole = with_body(row, tirx.IfThenElse(row.loop_var < length, row.body, None), lanes)
+    return whole if lanes > length and masked(whole, maskable) else row
 
 
 def _are_pointwise(steps: list[tirx.Stmt], places: set[ir.Var], terms: set[ir.Var]) -> bool:

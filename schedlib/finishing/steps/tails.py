@@ -298,7 +298,9 @@ def _cut(loop: tirx.Stmt) -> tirx.Stmt | None:
             shifted = substitute(body, {var: var + first}) if first else body
             return [with_body(loop, shifted, extent=count)] if not is_empty(body) else []
         body = substitute(body, {var: constant_like(var, first)})
-        return [_refine(body, _extents(body), _decide_known)]
+        body = _refine(body, _extents(body), _decide_known)
+        is_tile = marks.TILE in loop.annotations and not is_empty(body)  # It may have other edges.
+        return [with_body(loop, body, extent=1) if is_tile else body]
 
     pieces = steps(0, whole, True) + steps(whole, started - whole, None)
     pieces += steps(started, extent - started, False)
