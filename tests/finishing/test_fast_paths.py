@@ -111,3 +111,12 @@ def test_short_rows_of_costly_stages_are_joined(shape, shifted):
     wanted = np.tanh(exact) * values[..., 1::2]
     check(mod, inputs, wanted, np.roll(exact, -shifted, -1) + wanted)
     assert "joined" in mod.script() or shifted or len(shape) == 2
+
+
+def test_a_tile_tests_no_row_in_its_inner_loop_even_if_its_task_has_one_whole_panel():
+    depths = find(
+        body(matmul(256, 40, 400), "dense", tile_m=6, tile_n=24, tile_k=1, block_m=132, block_n=40),
+        tirx.For,
+    )
+    depths = [loop for loop in depths if static(loop.extent) == 400 and "local" in str(loop)]
+    assert depths and not find(depths, tirx.IfThenElse)
