@@ -42,6 +42,8 @@ from schedlib.finishing.mends.temporaries import (
 )
 from schedlib.finishing.steps import overlap
 from schedlib.finishing.steps.accumulators import hold_in_registers
+from schedlib.finishing.steps.conversions import convert_in_vectors
+from schedlib.finishing.steps.interiors import spare_interiors
 from schedlib.finishing.steps.lanes import spread_over_lanes
 from schedlib.finishing.steps.masks import mask_borders
 from schedlib.finishing.steps.pieces import vectorize_by_piece
@@ -114,6 +116,7 @@ def _for_cpu(func: tirx.PrimFunc, options: Options, constants: Collection[int]) 
         body = func.body
     body = find_nans_by_bits(hide_float_indices(body))
     body = keep_nans(body, on_gpu=False, constants=[func.params[i] for i in constants])
+    body = convert_in_vectors(body, cpu_of(options.target))
     return func.with_body(call_lane_by_lane(inline_math(body) if options.vector_math else body))
 
 
@@ -123,7 +126,8 @@ def _finish_loops(func: tirx.PrimFunc, options: Options) -> tirx.Stmt:
     body = prefetch_panels(body, {func.params[int(i)] for i in func.attrs.get(marks.PACKED, [])})
     cpu = cpu_of(options.target)
     maskable = () if has_narrow_floats(func) else cpu.maskable
-    body = spread_over_lanes(vectorize_by_piece(peel_tails(body, maskable), maskable), maskable)
+    body = spare_interiors(peel_tails(body, maskable))
+    body = spread_over_lanes(vectorize_by_piece(body, maskable), maskable)
     if not has_narrow_floats(func):  # Those must stay single numbers until they are widened.
         body = join_short_rows(body, cpu.lanes(), maskable)
     body = compute_in_float32(cut_nested_expansions(hold_bindings(body)), func.params)

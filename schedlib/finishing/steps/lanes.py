@@ -1,10 +1,13 @@
 """Vectorizing along a reduction: a partial result in each lane, folded together at the end."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tvm import ir, tirx
 
+from schedlib.analysis.affine import Affine
 from schedlib.analysis.edits import constant_like, rewrite, sequence, stored, substitute
 from schedlib.analysis.ir import dtype_of, element_of, find, statements, static, variables
 from schedlib.analysis.loops import new_loop, registers, with_body
@@ -149,10 +152,30 @@ def _update_phases(
             for (op, _), own, term in zip(parts or [], into, terms, strict=True)
         ]
 
+    advance = combine
+    if ranking and _is_met_in_order(ranking, k):
+        worst = constant_like(ranking.best, -math.inf if ranking.greatest else math.inf)
+        starts = [substitute(ranking.position, {k: lane}), worst]
+        advance = functools.partial(_follow_the_best, ranking.greatest)
+
     def step(first: ir.Expr, count: int) -> tirx.Stmt:
-        return over_lanes(count, combine(partial(lane), substitute(terms, {k: first + lane})))
+        return over_lanes(count, advance(partial(lane), substitute(terms, {k: first + lane})))
 
     halves = [lanes >> shift for shift in range(1, lanes.bit_length())]
     folds = [over_lanes(half, combine(partial(lane), partial(lane + half))) for half in halves]
     fold = sequence([*folds, *combine(results, partial(constant_like(k, 0)))])
     return Phases(over_lanes(lanes, [*map(stored, partial(lane), starts)]), step, fold)
+
+
+def _is_met_in_order(ranking: ArgReduction, k: ir.Var) -> bool:
+    """Then a lane's first best is the one to keep, and no step need compare places."""
+    rises = (Affine.of(ranking.position).coefficient(k) or 0) > 0
+    return rises and ranking.first and dtype_of(ranking.best) == "float32"
+
+
+def _follow_the_best(greatest: bool, into: list[ir.Expr], terms: list[ir.Expr]) -> list[tirx.Stmt]:
+    """The place moves when the best changes. `keep_nans` makes all NaNs one, so the first stays."""
+    (index, best), (position, value) = into, terms
+    better = (tirx.Max if greatest else tirx.Min)(best, value)
+    stays = tirx.EQ(*(tirx.reinterpret("int32", x) for x in (better, best)))
+    return [stored(index, tirx.Select(stays, index, position)), stored(best, better)]

@@ -85,11 +85,15 @@ def join_short_rows(body: tirx.Stmt, lanes: int, maskable: Sequence[str]) -> tir
             private = {allocation.buffer for allocation in allocations} - seen
             result += _joined([*map(_Stage.of, run)], private, lanes, maskable) or run
         else:
-            result += [map_children(step, lambda x: join_short_rows(x, lanes, maskable)) for step in run]
+            result += [
+                map_children(step, lambda x: join_short_rows(x, lanes, maskable)) for step in run
+            ]
     return sequence(result)
 
 
-def _joined(group: list[_Stage], private: set[ir.Var], lanes: int, maskable: Sequence[str]) -> list[tirx.Stmt]:
+def _joined(
+    group: list[_Stage], private: set[ir.Var], lanes: int, maskable: Sequence[str]
+) -> list[tirx.Stmt]:
     shape = group[0].shape
     places = [ir.Var("place", group[0].loops[-1].loop_var.ty) for _ in shape]
     bodies = [stage.at(places) for stage in group]

@@ -51,7 +51,7 @@ class Blocking:
         size = sum(view.depth * view.columns * operand.element_bytes for operand in wide)
         return self._panels >= 2 * self.threads and size > self.model.cpu.chip.l2_bytes
 
-    def best_block(self, depth_share: float) -> tuple[int, int]:
+    def best_block(self, depth_share: float, one_panel: bool) -> tuple[int, int]:
         """The (rows, columns) of a task with which the busiest thread finishes first."""
         model, view, chip = self.model, self.model.view, self.model.cpu.chip
         batch = guessed_volume(view.batch)
@@ -99,6 +99,6 @@ class Blocking:
             row_options = [self._row_steps] * (batch * self._panels >= self.threads) + [1]
         if self.rows_first and (enough := [m for m in row_options if m < self._row_steps]):
             row_options = enough
-        tasks = [(m, n) for n in parts(self._panels) for m in row_options]
+        tasks = [(m, n) for n in parts(1 if one_panel else self._panels) for m in row_options]
         steps, panels = min(filter(fits, tasks), key=cycles, default=(1, 1))
         return steps * self._row_step, panels * self.tile_n

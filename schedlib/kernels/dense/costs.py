@@ -74,7 +74,7 @@ class TileModel:
 
     def _rows_loaded(self, operand: Access, tile_m: int) -> float:
         """In one step. Unrolled taps share what they load for neighbouring rows."""
-        if (overlap := self._overlaps.get(operand)) is None:
+        if (overlap := self.overlaps.get(operand)) is None:
             return tile_m
         taps, stride = overlap
         return min(tile_m, ((tile_m - 1) * stride + taps) / taps)
@@ -169,7 +169,7 @@ class TileModel:
         return len(self.view.stage.reduced) == 1 and size > self._chip.l2_bytes * self.cpu.cores
 
     @cached_property
-    def _overlaps(self) -> dict[Access, tuple[int, int]]:
+    def overlaps(self) -> dict[Access, tuple[int, int]]:
         """For each window whose last taps are unrolled: (their count, a row's stride in them)."""
         row, variant = self.view.row, self.variant
         if not (row and variant.windows):

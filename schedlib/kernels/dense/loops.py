@@ -42,7 +42,7 @@ def schedule_dense(program: Program, variant: Variant, tiling: Tiling) -> None:
     whole, panels = variant.add_packs(pack, tiling.tile_n) if tiling.packed else ([], [])
     for operand in tiling.padded_in_place:
         inline_padding(program, view, operand)
-    turning = [] if tiling.block_k or variant.turned else _turning(program, view)
+    turning = [] if tiling.block_k or variant.turned else turning_epilogue(program, view)
     scope = "global" if tiling.block_k else "local"
     epilogue = claim_epilogue(program, stage, scope, but=[member.stage for member in turning])
 
@@ -122,7 +122,7 @@ def _tile(program: Program, variant: Variant, tiling: Tiling, is_banded: bool) -
     return Nest(tasks[len(loops) :], pc, band, jr, k, k_unrolled, tile_rows, tile_columns)
 
 
-def _turning(program: Program, view: Contraction) -> list[Member]:
+def turning_epilogue(program: Program, view: Contraction) -> list[Member]:
     """The epilogue from its first stage that stores the tile's rows side by side."""
     members = program.epilogue(view.stage) if view.row and view.column else []
     for position, member in enumerate(members):

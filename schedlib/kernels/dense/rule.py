@@ -15,20 +15,19 @@ from schedlib.intrinsics.micro_kernels import MICRO_KERNELS
 from schedlib.intrinsics.micro_kernels.kernel import PLAIN, MicroKernel
 from schedlib.kernels.dense.blocks import Blocking
 from schedlib.kernels.dense.costs import TileModel
-from schedlib.kernels.dense.loops import schedule_dense
+from schedlib.kernels.dense.loops import schedule_dense, turning_epilogue
 from schedlib.kernels.dense.variants import DotVariant, Tiling, Variant
 from schedlib.schedules.cpu_rule import CpuRule
 from schedlib.schedules.knobs import Values, suggest, withdraw
 from schedlib.schedules.partition import even_part, parts
 from schedlib.schedules.program import Program
 from schedlib.schedules.rule import Names, Sizes, knob, switch
-from schedlib.target.cpu import FLOAT_BYTES
-from schedlib.target.microarchitectures import LINE_BYTES
 
 _VARIANTS = ("outer", "transposed", "dot")
 _SPLITS = ("columns", "rows")
 _UNROLLED = range(1, 65)  # Past this, the code would take minutes to compile.
 _MAX_TILE_ROWS, _MAX_TILE_VECTORS = 16, 8
+_WIDE_ROW = 4  # vectors, whose sums hide each other's latency
 # A search leaves out variants and tiles that the model puts this far behind the best.
 _HOPELESS = 2.0
 # It begins with the variants, and the few tiles, that are no further behind than this.
@@ -257,7 +256,17 @@ class RegisterTiles(CpuRule[Contraction]):
 
     @cached_property
     def best_block(self) -> tuple[int, int]:
-        return self.blocks.best_block(self.block_depth / self.depth)
+        return self.blocks.best_block(self.block_depth / self.depth, self._takes_one_panel())
+
+    def _takes_one_panel(self) -> bool:
+        view, l2_bytes = self.model.view, self.cpu.chip.l2_bytes
+        if view.column and not (view.column.is_static or view.strips or view.row or view.batch):
+            return True  # These are all the tasks, and half of a guessed count may be all there is.
+        # Turned, each column is a stream of stores, and the prefetcher follows only a few.
+        is_cached = sum(strip.guessed_bytes for strip in view.strips) < l2_bytes / 2
+        is_large = view.stage.writes[0].guessed_bytes > l2_bytes * self.cpu.cores
+        is_turned = bool(view.panels and view.strips and turning_epilogue(self.program, view))
+        return is_turned and is_large and is_cached
 
     def least_cycles(self, instruction: str) -> float:
         return min(map(self._least_cycles, self.usable[instruction].values()))
@@ -338,12 +347,14 @@ def tiles_of(model: TileModel, tile_n: int | None = None) -> list[tuple[int, int
     widths = {_fit_columns(model, step * n) for n in range(1, _MAX_TILE_VECTORS + 1)}
     if view.windows and view.column and not view.column.is_static:
         # Its columns share nothing, and a wide tile would most often be an edge.
-        widths = {max(step, LINE_BYTES // FLOAT_BYTES)}
+        widths = {step}
     # With an unknown count of rows, a tile of each lesser height is compiled too.
     is_open = view.row is not None and not view.row.is_static
     tallest = (8 if model.cpu.vector_bytes == 64 else 6) if is_open else _MAX_TILE_ROWS
     if is_open and view.column and not (view.column.is_static or view.panels or view.windows):
         tallest = 1  # Rows that share nothing would only multiply the edges of the open columns.
+    if is_open and not (view.panels or model.overlaps) and view.columns >= _WIDE_ROW * step:
+        tallest = 1  # A few such rows would be one tile, and so one thread's.
     pair = model.variant.kernel.rows
     heights = range(pair, min(view.rows, tallest) + 1, pair)
     tiles = product(heights, [tile_n] if tile_n else sorted(widths, reverse=True))
