@@ -66,13 +66,22 @@ class WrittenNest(CpuRule[View]):
 
     @classmethod
     def finish(cls, func: tirx.PrimFunc) -> tirx.PrimFunc:
+        noted = cls.noted(func)
+        return cls.written(func, *noted) if noted else func
+
+    @classmethod
+    def noted(cls, func: tirx.PrimFunc) -> tuple[View, Any] | None:
+        """What a function is, and its tiling, if this rule has scheduled it."""
         for block in find(func.body, s_tir.SBlock):
             if note := block.annotations.get(cls.mark):
                 tiling = msgspec.json.decode(str(note), type=cls.tiling_type)
-                w = Writer(tiling.lanes, MICRO_KERNELS[tiling.instruction])
-                cls.write(w, cls.read(read_stages(func), set(func.params)), tiling)
-                return func.with_body(in_root_block(sequence(w.statements)))
-        return func
+                return cls.read(read_stages(func), set(func.params)), tiling
+        return None
+
+    @classmethod
+    def written(cls, func: tirx.PrimFunc, view: View, tiling: Tiling) -> tirx.PrimFunc:
+        cls.write(w := Writer(tiling.lanes, MICRO_KERNELS[tiling.instruction]), view, tiling)
+        return func.with_body(in_root_block(sequence(w.statements)))
 
     @knob(MICRO_KERNELS, interest=0.1)
     def instruction(self) -> Names:

@@ -11,6 +11,7 @@ from schedlib.analysis.loops import serial_nest
 from schedlib.base import marks
 from schedlib.finishing.mends.narrow_floats import compute_in_float32
 from schedlib.kernels.whole_tiles.stages import with_products_written
+from schedlib.kernels.winograd.packing import with_weights_in_panels
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,9 @@ class Hoisted:
 
 
 def hoist_packing(func: tirx.PrimFunc, constants: Collection[int]) -> Hoisted:
-    func, packers = with_products_written(func, constants)
+    func, packers = with_weights_in_panels(func, constants)
+    if not packers:
+        func, packers = with_products_written(func, constants)
     packers = {i: f.with_body(compute_in_float32(f.body, f.params)) for i, f in packers.items()}
     for position in constants:
         param = func.params[position]

@@ -35,19 +35,16 @@ def prefetch_panels(body: tirx.Stmt, packed: set[ir.Var]) -> tirx.Stmt:
 
 
 def _hints(load: ir.TensorLoad, loops: list[tirx.For]) -> list[tirx.Stmt]:
-    buffer, panel = load.source, load.indices[0]
     extents = [static(loop.extent) or 0 for loop in loops]
     if not all(extents):
         return []
-    panels = math.prod(loop.extent.value for loop in loops if loop.loop_var in variables(panel))
-    block_bytes = panels * math.prod(map(int, buffer.ty.shape[1:])) * bytes_of(dtype_of(buffer))
+    inner = {x.loop_var: static(x.extent) or 1 for x in loops + find(loops[-1].body, tirx.For)}
+    block_bytes = _bytes_spanned(load, inner)
     share = ceil_div(block_bytes, math.prod(extents))
-    step = constant_like(panel, 0)
+    step = constant_like(load.indices[0], 0)
     for loop, extent in zip(loops, extents, strict=True):
         step = step * extent + loop.loop_var
-    inner = [loop.loop_var for loop in loops + find(loops[-1].body, tirx.For)]
-    first = substitute(panel, {var: constant_like(var, 0) for var in inner})
-    start = tirx.address_of(tirx.BufferLoad(buffer, [first, *[0] * (len(load.indices) - 1)]))
+    start = tirx.address_of(substitute(load, {var: constant_like(var, 0) for var in inner}))
 
     def fetch(offset: ir.Expr, ahead: int = block_bytes) -> tirx.Stmt:
         return prefetch(start, offset + ahead)
@@ -61,6 +58,15 @@ def _hints(load: ir.TensorLoad, loops: list[tirx.For]) -> list[tirx.Stmt]:
     strips = tirx.max(tirx.min(exists.b, extents[0]), 1)
     pace = tirx.min((share * extents[0] + strips - 1) // strips, LINE_BYTES)
     return [tirx.IfThenElse(exists, tirx.IfThenElse(strips > 1, fetch(step * pace), None), None)]
+
+
+def _bytes_spanned(load: ir.TensorLoad, extents: dict[ir.Var, int]) -> int:
+    """By a task's loops, from the first dimension that they move along."""
+    shape = [*map(int, load.source.ty.shape)]
+    steps = [math.prod(extents.get(var, 1) for var in variables(i)) for i in load.indices]
+    first = next((d for d, count in enumerate(steps) if count > 1), len(shape) - 1)
+    elements = min(steps[first], shape[first]) * math.prod(shape[first + 1 :])
+    return elements * bytes_of(dtype_of(load))
 
 
 def _strip_exists(loops: list[tirx.For]) -> tirx.LT | None:

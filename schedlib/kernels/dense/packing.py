@@ -23,6 +23,7 @@ class Pack:
     axis: Axis
     width: int | None
     order: list[int]  # the other dimensions, outermost first
+    batch: int  # how many of those lie outside the panels
     group: tuple[Axis, int] | None  # this many steps of another axis lie innermost of all
 
 
@@ -51,7 +52,12 @@ def add_pack(
         return max(summed, default=-1)
 
     others = [d for d in range(len(operand.indices)) if d != operand.plain_dimension(axis)]
-    return Pack(block, operand, axis, width, sorted(others, key=depth_in_nest), group)
+    order = sorted(others, key=depth_in_nest)
+    # Weights lie in the order that the tasks read them, so that each can prefetch the next one's.
+    batch = {d for a in stage.spatial if a is not axis for d in operand.dimensions(a)}
+    outside = [i + 1 for i, d in enumerate(order) if d in batch and depth_in_nest(d) < 0]
+    leading = max(outside, default=0) if operand.buffer in program.constants else 0
+    return Pack(block, operand, axis, width, order, leading, group)
 
 
 def place_pack(program: Program, pack: Pack, style: steps.Style, inside: LoopRV | None) -> None:
@@ -71,7 +77,7 @@ def place_pack(program: Program, pack: Pack, style: steps.Style, inside: LoopRV 
             return [*rest, index[along]]
         within = index[along] % width
         last = within if grouped is None else within * group + index[grouped] % group
-        return [index[along] // width, *rest, last]
+        return [*rest[: pack.batch], index[along] // width, *rest[pack.batch :], last]
 
     # The last panel may be partly unused. Nothing reads that part.
     sch.transform_layout(pack.block, ("write", 0), layout, assume_injective_transform=True)

@@ -83,15 +83,22 @@ def write_winograd(w: Writer, view: Winograd, tiling: WinogradTiling) -> None:
         a, b, left = place // side, place % side, first * w.lanes
 
         def weight(k: Any, vector: Any, lane: Any) -> Any:
-            return view.weights[
-                transform.weight_at(a, b, k, start + left + vector * w.lanes + lane)
-            ]
+            return view.weight(a, b, k, start + left, vector * w.lanes + lane)
 
         def fetch_weights(k: Any) -> None:
             """Each strip asks for a line of the same step of the next place."""
-            column = start + left + strip * _LINE_FLOATS % (vectors * w.lanes)
-            line = tirx.address_of(view.weights[transform.weight_at(a, b, k, column)])
-            w.add(prefetch(line, view.ins * view.shape[3] * FLOAT_BYTES))
+            line = view.weight(a, b, k, start + left, strip * _LINE_FLOATS % (vectors * w.lanes))
+            w.add(prefetch(tirx.address_of(line), view.ins * view.shape[3] * FLOAT_BYTES))
+
+        def stream_weights(k: Any) -> None:
+            """Each step of each strip asks for an equal share of the next place's panel."""
+            row_bytes, panel = view.panel * FLOAT_BYTES, view.weight(a, b, 0, start + left)
+            share = ceil_div(row_bytes, size // tiling.tile_m)
+            for line in range(0, share, LINE_BYTES):
+                ahead = view.ins * row_bytes + (strip * view.ins + k) * share + line
+                w.add(prefetch(tirx.address_of(panel), ahead))
+
+        fetch = stream_weights if view.panel else fetch_weights
 
         with w.loop(strips) as strip:
             top = strip * tiling.tile_m
@@ -102,7 +109,7 @@ def write_winograd(w: Writer, view: Winograd, tiling: WinogradTiling) -> None:
                 lambda r, k: v[place, (top + r) * view.ins + k],
                 weight,
                 lambda r, o: m[place, (top + r) * outs + left + o],
-                each_step=fetch_weights if tiling.prefetch_weights else None,
+                each_step=fetch if tiling.prefetch_weights else None,
             )
 
     def write_tile(start: Any, t: Any, n: Any, top: Any, left: Any) -> None:

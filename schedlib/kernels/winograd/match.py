@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import tvm_ffi
 from tvm import ir, te, tirx
@@ -30,6 +31,7 @@ class Winograd:
     weights: ir.Var  # transformed
     sum: ir.Var
     output: tirx.BufferStore
+    panel: int = 0  # channels that lie side by side, if the weights have been packed
 
     @classmethod
     def of(cls, stages: Sequence[Stage], params: set[ir.Var]) -> "Winograd":
@@ -62,6 +64,12 @@ class Winograd:
     @property
     def tiles(self) -> int:
         return self.transform.count_tiles(self.shape)
+
+    def weight(self, a: Any, b: Any, k: Any, first: Any, offset: Any = 0) -> ir.TensorLoad:
+        """Of the channel `first + offset`, where `first` begins a register tile."""
+        if self.panel:
+            return self.weights[first // self.panel, a, b, k, offset]
+        return self.weights[self.transform.weight_at(a, b, k, first + offset)]
 
 
 def weights_fit_in_l2(transform: Transform, ins: int, outs: int, cpu: Cpu) -> bool:
