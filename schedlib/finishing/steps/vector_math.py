@@ -78,7 +78,11 @@ def call_lane_by_lane(body: tirx.Stmt) -> tirx.Stmt:
 
 
 def _exp(x: ir.Expr) -> ir.Expr:
-    """2ⁿ·exp(r), where r = x − n·ln(2)."""
+    return tirx.Select(x < real(_EXP_LOWEST), real(0), _bounded_exp(x))
+
+
+def _bounded_exp(x: ir.Expr) -> ir.Expr:
+    """2ⁿ·exp(r), where r = x − n·ln(2). It never falls to 0."""
 
     def scaled(bounded: ir.Expr, n: ir.Expr) -> ir.Expr:
         whole = n.astype("float32")
@@ -91,12 +95,11 @@ def _exp(x: ir.Expr) -> ir.Expr:
         rounded = tirx.reinterpret("int32", bounded * real(math.log2(math.e)) + real(_ROUNDER))
         return let(rounded - _ROUNDER_BITS, lambda n: scaled(bounded, n))
 
-    value = let(_clamp(x, _EXP_LOWEST, _EXP_HIGHEST), reduced)
-    return tirx.Select(x < real(_EXP_LOWEST), real(0), value)
+    return let(_clamp(x, _EXP_LOWEST, _EXP_HIGHEST), reduced)
 
 
 def _sigmoid(x: ir.Expr) -> ir.Expr:
-    return real(1) / (real(1) + let(-x, _exp))
+    return real(1) / (real(1) + let(-x, _bounded_exp))
 
 
 def _saturating(

@@ -8,6 +8,8 @@ from schedlib.analysis.stages import Access, guessed_volume
 from schedlib.kernels.dense.variants import Variant
 from schedlib.target.microarchitectures import LINE_BYTES
 
+# Contiguous operands are packed only if this many strips will read them.
+STRIPS_TO_REPAY_PACKING = 4
 _SHORT_WINDOW, _UNROLLED_PRODUCTS = 7, 30  # steps, and products in each, that LLVM would unroll
 
 
@@ -144,6 +146,11 @@ class TileModel:
             return vectors * self.cpu.vector_bytes > 2 * LINE_BYTES
         if variant.windows:
             return vectors * self.cpu.vector_bytes < LINE_BYTES and not is_whole_row
+        if (
+            self._has_strips_across_lines
+            and self.view.columns < STRIPS_TO_REPAY_PACKING * vectors * variant.lanes
+        ):
+            return True
         if is_whole_row and self._has_large_scalar_strips:
             return tile_m >= self._chip.tile_streams
         return tile_m > self._chip.l1_ways and self._rows_collide
@@ -167,6 +174,17 @@ class TileModel:
         strips = [s for s in self.view.strips if s not in self.variant.vector_operands]
         size = sum(strip.guessed_bytes for strip in strips)
         return len(self.view.stage.reduced) == 1 and size > self._chip.l2_bytes * self.cpu.cores
+
+    @cached_property
+    def _has_strips_across_lines(self) -> bool:
+        """Each step of a large strip takes a few scalars from a new line."""
+        strips = [s for s in self.view.strips if s not in self.variant.vector_operands]
+        return any(
+            (strip.stride(k) or 0) * strip.element_bytes > LINE_BYTES
+            for strip in strips
+            if strip.guessed_bytes > self._chip.l2_bytes
+            for k in self.view.stage.reduced[-1:]
+        )
 
     @cached_property
     def overlaps(self) -> dict[Access, tuple[int, int]]:

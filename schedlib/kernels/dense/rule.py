@@ -14,7 +14,7 @@ from schedlib.analysis.stages import Access, Stage, guessed_volume
 from schedlib.intrinsics.micro_kernels import MICRO_KERNELS
 from schedlib.intrinsics.micro_kernels.kernel import PLAIN, MicroKernel
 from schedlib.kernels.dense.blocks import Blocking
-from schedlib.kernels.dense.costs import TileModel
+from schedlib.kernels.dense.costs import STRIPS_TO_REPAY_PACKING, TileModel
 from schedlib.kernels.dense.loops import schedule_dense, turning_epilogue
 from schedlib.kernels.dense.variants import DotVariant, Tiling, Variant
 from schedlib.schedules.cpu_rule import CpuRule
@@ -32,12 +32,12 @@ _WIDE_ROW = 4  # vectors, whose sums hide each other's latency
 _HOPELESS = 2.0
 # It begins with the variants, and the few tiles, that are no further behind than this.
 _CLOSE_VARIANT, _CLOSE_TILE, _CLOSE_TILES = 1.5, 1.25, 4
-# Contiguous operands are packed only if this many strips will read them.
-_STRIPS_TO_REPAY_PACKING = 4
 # Up to this many taps, testing each for the border costs less than a padded copy.
 _SMALL_WINDOW = 32
 # Fewer constant weights than this arrive too soon for prefetching to matter.
 _COLD_BYTES = 128 * 1024
+# For each thread. Beside more, the first wait is nothing, and L2 is better spent on wider blocks.
+_ROWS_TO_HIDE_WEIGHTS = 2048
 
 
 class RegisterTiles(CpuRule[Contraction]):
@@ -129,7 +129,7 @@ class RegisterTiles(CpuRule[Contraction]):
         strips = guessed_volume(view.outer_rows) * ceil_div(view.rows, tile_m)
         size = sum(view.depth * view.columns * panel.element_bytes for panel in variant.panels)
         is_large = view.columns > tile_n and size > self.cpu.chip.unpacked_bytes
-        return is_large and strips >= _STRIPS_TO_REPAY_PACKING
+        return is_large and strips >= STRIPS_TO_REPAY_PACKING
 
     @knob(bool, interest=0.3)
     def prefetch(self) -> bool:
@@ -142,6 +142,7 @@ class RegisterTiles(CpuRule[Contraction]):
             return False
         is_cold = sum(p.guessed_bytes for p in self.constant_panels) > _COLD_BYTES
         rows = guessed_volume(view.outer_rows) * view.rows
+        is_cold = is_cold and rows <= _ROWS_TO_HIDE_WEIGHTS * self.cpu.cores
         return is_cold and (view.stage.is_static or rows > 2 * self.tile[0])
 
     # Blocks for the cache and the threads.
@@ -224,7 +225,7 @@ class RegisterTiles(CpuRule[Contraction]):
         takes_one_step = variant.step_depth == 1 and not variant.kernel.packed_as
         if not takes_one_step or len(stage.reduced) != 1 or not is_contraction(stage):
             return []
-        if view.columns < _STRIPS_TO_REPAY_PACKING * self.tile[1]:
+        if view.columns < STRIPS_TO_REPAY_PACKING * self.tile[1]:
             return []
         strided = [o for o in view.strips if o.stride(stage.reduced[0]) not in (1, None)]
         return [operand for operand in strided if view.can_pack(operand, view.row)]
