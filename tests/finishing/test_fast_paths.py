@@ -9,6 +9,7 @@ from tvm import ir, te, tirx, topi
 from tvm.relax.frontend.onnx import from_onnx
 
 import schedlib
+from schedlib.analysis.edits import substitute
 from schedlib.analysis.ir import find, op_name, static
 from schedlib.api import planned
 
@@ -120,3 +121,32 @@ def test_a_tile_tests_no_row_in_its_inner_loop_even_if_its_task_has_one_whole_pa
     )
     depths = [loop for loop in depths if static(loop.extent) == 400 and "local" in str(loop)]
     assert depths and not find(depths, tirx.IfThenElse)
+
+
+def test_the_weights_of_a_batch_lie_in_the_order_that_its_tasks_read_them():
+    n = Net(4, 16, 256)
+    mod = from_onnx(n.model(n("MatMul", "x", n.weight(4, 256, 256))))
+    (func,) = (
+        f
+        for f in planned(mod, AVX2, builds=True).result().functions.values()
+        if isinstance(f, tirx.PrimFunc) and f.attrs.get("schedlib.packed")
+    )
+    batch, panels, depth, width = map(int, func.params[1].ty.shape)
+    assert (batch, depth) == (4, 256) and panels == -(-256 // width)
+    assert func.script().count("handle_add_byte_offset") in range(1, 5)  # One for each height.
+
+
+def test_large_weights_are_not_read_a_few_scalars_to_a_line():
+    n = Net(1, 512, 12, 16)
+    mod = from_onnx(n.model(n("Relu", n("Conv", "x", n.weight(2048, 512, 1, 1)))))
+    rows = schedlib.explain(planned(mod, AVX2, builds=True).result())
+    assert [row.knobs["variant"] for row in rows if "variant" in row.knobs] == ["outer"]
+
+
+@pytest.mark.parametrize(("reduce", "rest"), [(topi.sum, (128, 384)), (topi.argmax, (6625,))])
+def test_a_few_open_rows_that_share_nothing_are_several_tasks(reduce, rest):
+    x = te.placeholder((rows := te.var("rows", "int64"), *rest))
+    finished = body([x, reduce(x, 1)], "reduction")
+    (tasks,) = (loop for loop in find(finished, tirx.For) if loop.kind == tirx.ForKind.PARALLEL)
+    count = substitute(tasks.extent, {rows: tirx.const(5, "int64")})
+    assert int(tvm.sym.Analyzer().simplify(count)) >= 2

@@ -92,3 +92,23 @@ def test_only_a_cpu_with_masks_gets_them(cpu, has_masks):
     mod = relax_model(CASES["pad"][0], np.zeros((1, 2, 11, 9), "float32"), open_axes={9: "width"})
     target = f"llvm -mtriple=x86_64-linux-gnu -mcpu={cpu}"
     assert ("masked_load" in schedlib.apply_schedule(mod, target=target).script()) == has_masks
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_only_tiles_inside_an_open_image_skip_the_tests_for_its_border(stride):
+    weights = random_array(RNG, (3, 3, 1, 16))
+
+    def build(x):
+        layouts = {"data_layout": "NHWC", "kernel_layout": "HWIO"}
+        return nn.conv2d(x, relax.const(weights), stride, 1, groups=16, **layouts)
+
+    mod = relax_model(build, np.zeros((1, 7, 9, 16), "float32"), open_axes={7: "h", 9: "w"})
+    updates = [x for x in schedlib.apply_schedule(mod).script().splitlines() if "_local[" in x]
+    assert {"if_then_else" in x for x in updates if x.count("_local[") == 2} == {True, False}
+    model = schedlib.load(schedlib.compile(mod))
+    for height, width in ((1, 1), (2, 30), (5, 9), (4, 17), (3, 34), (6, 53)):
+        x = random_array(RNG, (1, height, width, 16))
+        windows = sliding_window_view(np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2))
+        wanted = np.einsum("nhwcrs,rsc->nhwc", windows[:, ::stride, ::stride], weights[:, :, 0])
+        for at_end in (False, True):
+            assert_close(model(fenced(x, at_end))[0], wanted)

@@ -77,3 +77,14 @@ def test_a_clip_between_constants_is_free_and_keeps_nans(low):
     mod, data = schedlib.apply_schedule(builder.get()), with_nans((7, 45), share=0.2)
     np.testing.assert_array_equal(run_model(mod, data), np.clip(data, low, 2))
     assert 'float32("inf")' not in mod.script()  # with which a test for NaN compares
+
+
+@pytest.mark.parametrize(("name", "worst"), [("argmax", -np.inf), ("argmin", np.inf)])
+def test_the_first_of_equals_at_any_open_length(name, worst):
+    a = te.placeholder((40, te.var("length", "int64")))
+    func = te.create_prim_func([a, getattr(topi, name)(a, 1)])
+    model, random = schedlib.load(schedlib.compile(func)), np.random.default_rng(0)
+    for length in (1, 3, 16, 17, 100):
+        x = np.float32(random.choice([worst, worst, worst, 0.0, -0.0], (40, length)))
+        x[0], x[1, 1:], x[2, length // 2 :], x[3, -1] = worst, np.nan, -np.nan, -worst
+        assert np.array_equal(model(x)[0], getattr(np, name)(x, 1))

@@ -194,3 +194,21 @@ def test_large_tiles_are_checked_and_tuned(always, tmp_path):
         assert records and all(map(work_dir.journal.seconds, records))
     assert_close(run_model(schedlib.compile(mod, **settings), x), reference(model, x)[0])
     assert not any("4×4" in row.reason for row in converted(mod, work_dir=tmp_path)[1])
+
+
+@pytest.mark.parametrize(("shape", "outs"), [((1, 24, 21, 23), 128), ((1, 250, 7, 5), 256)])
+def test_blocks_take_their_weights_in_panels(always, shape, outs):
+    model = convolution(shape, outs, pads=[1] * 4)
+    target = schedlib.resolve_target(target_config(HOST) | {"num-cores": 2})
+    mod, (row,) = converted(from_onnx(model), target)
+    width = row.knobs["tile_n"]
+    assert "block_tiles" in row.knobs
+    assert [*map(int, mod[row.function].params[1].ty.shape)] == [
+        outs // width,
+        4,
+        4,
+        shape[1],
+        width,
+    ]
+    x = random_array(RNG, shape)
+    assert_close(run_model(mod, x, target=target), reference(model, x)[0])
