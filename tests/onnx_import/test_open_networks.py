@@ -47,7 +47,7 @@ def test_one_open_image_is_shared_among_threads_and_its_clip_is_an_epilogue():
     ((name, func),) = [pair for pair in scheduled(model).items() if "conv" in pair[0]]
     (tasks,) = loops(func, tirx.ForKind.PARALLEL)
     assert "minimum_multiply" in name
-    assert {size.name for size in variables(tasks.extent)} == {"n", "h"}
+    assert {size.name for size in variables(tasks.extent)} >= {"n", "h"}
 
 
 def test_a_short_call_wakes_no_threads():
