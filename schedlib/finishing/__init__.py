@@ -129,7 +129,8 @@ def _finish_loops(func: tirx.PrimFunc, options: Options) -> tirx.Stmt:
     body = spare_interiors(peel_tails(body, maskable))
     body = spread_over_lanes(vectorize_by_piece(body, maskable), maskable)
     if not has_narrow_floats(func):  # Those must stay single numbers until they are widened.
-        body = join_short_rows(body, cpu.lanes(), maskable)
+        has_cheap_masks = "avx512f" in cpu.features  # AVX's masked stores are slow on AMD's cores.
+        body = join_short_rows(body, cpu.lanes(), maskable if has_cheap_masks else ())
     body = compute_in_float32(cut_nested_expansions(hold_bindings(body)), func.params)
     body = mask_borders(transpose_in_registers(select_for_truth(body)), maskable)
     body = shuffle_strided_loads(use_micro_kernels(collapse_tasks(body), cpu, options.portable))

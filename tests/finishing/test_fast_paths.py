@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tvm
 from onnx_models import Net
-from support import HOST, check, matmul, random_inputs, scheduled
+from support import HOST, check, matmul, random_inputs, relax_model, scheduled
 from tvm import ir, te, tirx, topi
 from tvm.relax.frontend.onnx import from_onnx
 
@@ -150,3 +150,12 @@ def test_a_few_open_rows_that_share_nothing_are_several_tasks(reduce, rest):
     (tasks,) = (loop for loop in find(finished, tirx.For) if loop.kind == tirx.ForKind.PARALLEL)
     count = substitute(tasks.extent, {rows: tirx.const(5, "int64")})
     assert int(tvm.sym.Analyzer().simplify(count)) >= 2
+
+
+@pytest.mark.parametrize("open_axes", [{}, {128: "rows"}], ids=["fixed", "open"])
+def test_vectors_run_along_a_wide_layer_and_not_along_its_tokens(open_axes):
+    weights = tvm.relax.const(np.ones((1024, 1024), "float32"))
+    x = np.ones((128, 1024), "float32")
+    mod = relax_model(lambda x: tvm.relax.op.matmul(x, weights), x, open_axes=open_axes)
+    (row,) = schedlib.explain(planned(mod, AVX2).result())
+    assert row.knobs["variant"] == "outer"

@@ -36,6 +36,7 @@ _CLOSE_VARIANT, _CLOSE_TILE, _CLOSE_TILES = 1.5, 1.25, 4
 _SMALL_WINDOW = 32
 # Fewer constant weights than this arrive too soon for prefetching to matter.
 _COLD_BYTES = 128 * 1024
+_TURNED_HANDICAP = 1.25
 # For each thread. Beside more, the first wait is nothing, and L2 is better spent on wider blocks.
 _ROWS_TO_HIDE_WEIGHTS = 2048
 
@@ -296,7 +297,17 @@ class RegisterTiles(CpuRule[Contraction]):
         packs = [o for o in model.variant.packable if o.buffer not in self.program.constants]
         packing = sum(map(model.packing_cycles, packs)) if model.must_pack else 0
         matrices = guessed_volume(model.view.batch + model.view.outer_rows)
-        return matrices * model.cycles(tile_m, tile_n) + packing
+        return matrices * model.cycles(tile_m, tile_n) * self._handicap(model) + packing
+
+    def _handicap(self, model: TileModel) -> float:
+        """What the tiles' own cycles leave out, where the vectors run along the rows."""
+        view, constants = model.view, self.program.constants
+        if not (model.variant.turned and view.panels and view.strips):
+            return 1
+        # Open rows may be far fewer than a tile is wide, and no strip of weights is prefetched.
+        weights = sum(strip.guessed_bytes for strip in view.strips if strip.buffer in constants)
+        is_risky = weights > _COLD_BYTES or not model.variant.turned.is_static
+        return _TURNED_HANDICAP if is_risky else 1
 
     def _least_cycles(self, model: TileModel) -> float:
         return self._cycles(model, *_best_tile(model))
