@@ -1,5 +1,7 @@
 """Each step may leave code as it is, and that code is right. So only these tests see that they act."""
 
+import re
+
 import numpy as np
 import pytest
 import tvm
@@ -159,3 +161,12 @@ def test_vectors_run_along_a_wide_layer_and_not_along_its_tokens(open_axes):
     mod = relax_model(lambda x: tvm.relax.op.matmul(x, weights), x, open_axes=open_axes)
     (row,) = schedlib.explain(planned(mod, AVX2).result())
     assert row.knobs["variant"] == "outer"
+
+
+@pytest.mark.parametrize("columns", [12, 20])
+def test_a_tile_with_half_a_vector_at_its_edge_does_not_spill(columns):
+    func = matmul(960, columns, 256).with_attr("tirx.noalias", True)
+    source = tvm.compile(scheduled(func, "dense", AVX2), AVX2).mod.inspect_source("asm")
+    loops = [block.split("\tj")[0] for block in source.split("\n.LBB")]
+    inner = [loop for loop in loops if loop.count("vfmadd") > 4]
+    assert inner and not any(re.search(r"mm\d+, -?\d*\(%rsp\)", loop) for loop in inner)
