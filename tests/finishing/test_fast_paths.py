@@ -163,10 +163,12 @@ def test_vectors_run_along_a_wide_layer_and_not_along_its_tokens(open_axes):
     assert row.knobs["variant"] == "outer"
 
 
-@pytest.mark.parametrize("columns", [12, 20])
-def test_a_tile_with_half_a_vector_at_its_edge_does_not_spill(columns):
+@pytest.mark.parametrize("columns", [8, 12, 20])
+def test_a_tile_of_one_vector_or_with_half_of_one_does_not_spill(columns):
     func = matmul(960, columns, 256).with_attr("tirx.noalias", True)
-    source = tvm.compile(scheduled(func, "dense", AVX2), AVX2).mod.inspect_source("asm")
+    source = tvm.compile(scheduled(func, "dense", AVX2, variant="outer"), AVX2).mod.inspect_source(
+        "asm"
+    )
     loops = [block.split("\tj")[0] for block in source.split("\n.LBB")]
     inner = [loop for loop in loops if loop.count("vfmadd") > 4]
     assert inner and not any(re.search(r"mm\d+, -?\d*\(%rsp\)", loop) for loop in inner)

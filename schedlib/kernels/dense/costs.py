@@ -72,18 +72,19 @@ class TileModel:
         step *= chip.conflict_stall if self._wastes_cache(tile_m, vectors) else 1
         if self._has_short_window and products < _UNROLLED_PRODUCTS:
             step *= chip.conflict_stall
-        step *= _SPILLING if self._spills_at_a_ragged_edge(tile_m, tile_n) else 1
+        step *= _SPILLING if self._spills_its_strip(tile_m, tile_n) else 1
         cycles = self.variant.cycles(step, tile_m * vectors * self._outputs)
         return cycles + self._short_runs(tile_m, tile_n) * chip.run_cycles
 
-    def _spills_at_a_ragged_edge(self, tile_m: int, tile_n: int) -> bool:
-        """Where AVX's two widths share the strip's values, LLVM holds all of those at once."""
-        view, step = self.view, self.variant.step_columns
-        is_mixed = tile_n > step and tile_n % step and view.column and view.column.is_static
-        if not (is_mixed and view.panels and view.strips) or self.variant.kernel.is_written:
+    def _spills_its_strip(self, tile_m: int, tile_n: int) -> bool:
+        """With AVX, LLVM holds all of a strip's values at once if each meets one whole vector."""
+        view, variant, cpu = self.view, self.variant, self.cpu
+        is_plain = variant.step_depth == self._outputs == 1 and not variant.kernel.is_written
+        if not (is_plain and view.panels and view.strips and "avx" in cpu.features):
             return False
-        is_avx = "avx" in self.cpu.features and self.cpu.vector_bytes == 32
-        return is_avx and self.registers(tile_m, tile_n) + tile_m - 1 > self.cpu.registers
+        is_odd = tile_n <= variant.lanes or tile_n % variant.lanes  # or vectors of two widths
+        held = self.registers(tile_m, tile_n) + tile_m - 1
+        return bool(is_odd) and cpu.vector_bytes == 32 and held > cpu.registers
 
     def _rows_loaded(self, operand: Access, tile_m: int) -> float:
         """In one step. Unrolled taps share what they load for neighbouring rows."""
