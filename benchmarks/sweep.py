@@ -141,7 +141,7 @@ def ratio(case, is_open):
     runs = {"ours": lambda: model.run(feed), "peer": lambda: session.run(None, feed)}
     got, wanted = (run()[0] for run in runs.values())
     assert np.abs(got - wanted).max() <= 1e-4 * np.abs(wanted).max()
-    times = time_in_turns(runs, rounds=3, seconds=0.03)
+    times = time_in_turns(runs, rounds=9, seconds=0.02)
     return 1e6 * median(times["ours"]), speed_ratio(times, "ours", "peer")
 
 

@@ -172,3 +172,10 @@ def test_a_tile_of_one_vector_or_with_half_of_one_does_not_spill(columns):
     loops = [block.split("\tj")[0] for block in source.split("\n.LBB")]
     inner = [loop for loop in loops if loop.count("vfmadd") > 4]
     assert inner and not any(re.search(r"mm\d+, -?\d*\(%rsp\)", loop) for loop in inner)
+
+
+def test_an_open_convolution_transposes_its_result_in_registers():
+    weights = tvm.relax.const(np.ones((32, 1, 10), "float32"))
+    x = np.ones((1, 1, 99), "float32")
+    mod = relax_model(lambda x: tvm.relax.op.nn.conv1d(x, weights, 5), x, open_axes={99: "length"})
+    assert find(planned(mod, AVX2).result()["fused_conv1d_transpose"], tirx.Shuffle)

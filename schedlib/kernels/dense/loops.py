@@ -140,7 +140,9 @@ def _strips_in_a_band(tile_m: int) -> int:
 def _write_turned(program: Program, member: Member, style: steps.Style) -> None:
     """A few columns at a time, so that their lines are filled while they are in L1."""
     loops = steps.vectorize_map(program.sch, style, member.stage, program.moved_loops(member.stage))
-    steps.reorder(program.sch, *loops[:-3:-1])
+    steps.reorder(program.sch, *(swapped := loops[:-3:-1]))
+    if swapped and not member.stage.is_static:  # A square that tests its rows is not shuffled.
+        steps.mark_tile(program.sch, swapped[-1])
 
 
 def _write_back(

@@ -268,7 +268,7 @@ class RegisterTiles(CpuRule[Contraction]):
         is_cached = sum(strip.guessed_bytes for strip in view.strips) < l2_bytes / 2
         is_large = view.stage.writes[0].guessed_bytes > l2_bytes * self.cpu.cores
         is_turned = bool(view.panels and view.strips and turning_epilogue(self.program, view))
-        return is_turned and is_large and is_cached
+        return is_turned and is_cached and (is_large or not view.stage.is_static)
 
     def least_cycles(self, instruction: str) -> float:
         return min(map(self._least_cycles, self.usable[instruction].values()))
