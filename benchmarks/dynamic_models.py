@@ -114,8 +114,8 @@ def overheads():
     """Of `Model.run` on a model that does next to nothing, and of the checks in an embedding."""
     layer, ids = torch.nn.Embedding(30000, 768), torch.randint(30000, (1, 128))
     tiny = schedlib.compile(schedlib.from_torch(torch.nn.ReLU(), x := torch.zeros(16)))
-    with mock.patch("schedlib.pipeline.library.with_index_checks", lambda func, _: func):
-        unchecked = schedlib.compile(schedlib.from_torch(layer, ids))
+    with mock.patch("schedlib.pipeline.jobs.with_index_checks", lambda func, _: func):
+        unchecked = schedlib.compile(schedlib.from_torch(layer, ids), cache=False)
     checked = schedlib.compile(schedlib.from_torch(layer, ids))
 
     def bare(executable, value):
