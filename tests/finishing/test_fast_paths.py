@@ -18,9 +18,13 @@ from schedlib.api import planned
 AVX2 = schedlib.resolve_target("llvm -mtriple=x86_64-linux-gnu -mcpu=haswell -num-cores 2")
 
 
-def body(tensors, family, **knobs):
+def for_avx2(tensors, family, **knobs):
     func = te.create_prim_func(tensors) if isinstance(tensors, list) else tensors
-    return scheduled(func, family, AVX2, **knobs)["main"].body
+    return scheduled(func, family, AVX2, **knobs)
+
+
+def body(tensors, family, **knobs):
+    return for_avx2(tensors, family, **knobs)["main"].body
 
 
 def registers(node, name):
@@ -28,8 +32,7 @@ def registers(node, name):
 
 
 def assembly(tensors, family, **knobs):
-    mod = scheduled(te.create_prim_func(tensors), family, AVX2, **knobs)
-    return tvm.compile(mod, AVX2).mod.inspect_source("asm")
+    return tvm.compile(for_avx2(tensors, family, **knobs), AVX2).mod.inspect_source("asm")
 
 
 @pytest.mark.parametrize("prefetch", [True, False])
@@ -166,9 +169,7 @@ def test_vectors_run_along_a_wide_layer_and_not_along_its_tokens(open_axes):
 @pytest.mark.parametrize("columns", [8, 12, 20])
 def test_a_tile_of_one_vector_or_with_half_of_one_does_not_spill(columns):
     func = matmul(960, columns, 256).with_attr("tirx.noalias", True)
-    source = tvm.compile(scheduled(func, "dense", AVX2, variant="outer"), AVX2).mod.inspect_source(
-        "asm"
-    )
+    source = assembly(func, "dense", variant="outer")
     loops = [block.split("\tj")[0] for block in source.split("\n.LBB")]
     inner = [loop for loop in loops if loop.count("vfmadd") > 4]
     assert inner and not any(re.search(r"mm\d+, -?\d*\(%rsp\)", loop) for loop in inner)

@@ -25,10 +25,10 @@ class Hoisted:
 
 
 def hoist_packing(func: tirx.PrimFunc, constants: Collection[int]) -> Hoisted:
-    func, packers = with_weights_in_panels(func, constants)
-    if not packers:
-        func, packers = with_products_written(func, constants)
+    func, packers = with_products_written(func, constants)
     packers = {i: f.with_body(compute_in_float32(f.body, f.params)) for i, f in packers.items()}
+    func, in_panels = with_weights_in_panels(func, constants)
+    packers |= in_panels
     for position in constants:
         param = func.params[position]
         loads = [load for load in find(func.body, ir.TensorLoad) if load.source.same_as(param)]

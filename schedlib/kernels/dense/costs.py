@@ -182,18 +182,20 @@ class TileModel:
         return is_short and self._outputs > 1 and "neon" in self.cpu.features
 
     @cached_property
+    def _scalar_strips(self) -> list[Access]:
+        return [s for s in self.view.strips if s not in self.variant.vector_operands]
+
+    @cached_property
     def _has_large_scalar_strips(self) -> bool:
-        strips = [s for s in self.view.strips if s not in self.variant.vector_operands]
-        size = sum(strip.guessed_bytes for strip in strips)
+        size = sum(strip.guessed_bytes for strip in self._scalar_strips)
         return len(self.view.stage.reduced) == 1 and size > self._chip.l2_bytes * self.cpu.cores
 
     @cached_property
     def _has_strips_across_lines(self) -> bool:
         """Each step of a large strip takes a few scalars from a new line."""
-        strips = [s for s in self.view.strips if s not in self.variant.vector_operands]
         return any(
             (strip.stride(k) or 0) * strip.element_bytes > LINE_BYTES
-            for strip in strips
+            for strip in self._scalar_strips
             if strip.guessed_bytes > self._chip.l2_bytes
             for k in self.view.stage.reduced[-1:]
         )
